@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint model
+
+demo: .venv/.train
+	$(BIN)/latentwatch demo
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+model: .venv/.train
+	$(BIN)/latentwatch simulate -o .venv/pumps.parquet
+	$(BIN)/latentwatch train .venv/pumps.parquet -o models/pumps.onnx
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# .venv/.train and .venv/.dev each mark an install with that extra.
+.venv/.%: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable '.[train,$*]'
+	touch $@

@@ -1,0 +1,1 @@
+"""The `latentwatch` command. Heavy imports wait inside each command, so `--help` is instant."""

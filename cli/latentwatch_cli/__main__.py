@@ -1,0 +1,3 @@
+from latentwatch_cli.main import main
+
+main()

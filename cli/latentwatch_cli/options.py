@@ -1,0 +1,61 @@
+"""Options that several commands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from latentwatch.errors import LatentwatchError
+
+
+def setting(variable: str, meaning: str, *names: str, **details: Any) -> Any:
+    """An option that an environment variable can also give."""
+    return typer.Option(*names, envvar=f"LATENTWATCH_{variable}", help=meaning, **details)
+
+
+Data = Annotated[list[Path], typer.Argument(help="CSV or Parquet files, or folders of them.")]
+Device = Annotated[
+    Literal["auto", "cuda", "cpu"], setting("DEVICE", "auto takes CUDA if it really loads.")
+]
+DataDir = Annotated[
+    Path | None,
+    setting(
+        "DATA_DIR", "Holds the admin token and the private Redis. Default: the user's data folder."
+    ),
+]
+Port = Annotated[int, setting("HTTP_PORT", "The service's port.", min=0, max=65535)]
+AdminToken = Annotated[
+    str | None, setting("ADMIN_TOKEN", "For the admin routes. Default: the one in the data folder.")
+]
+ApiToken = Annotated[
+    str | None, setting("API_TOKEN", "For records, events and status. Needed beyond loopback.")
+]
+
+
+def whole_numbers(text: str | None, option: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(part) for part in text.split(",")) if text else ()
+    except ValueError:
+        raise LatentwatchError(f"{option} takes whole numbers, such as 2,8; not {text!r}") from None
+
+
+def keep_input(output: Path, *inputs: Path) -> None:
+    """Refuse, before any work is done, an output that cannot or must not be written."""
+    if output.is_dir():
+        raise LatentwatchError(f"{output} is a folder; name a file to write")
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise LatentwatchError(f"{output} is also an input; name another file to write")
+
+
+@contextmanager
+def train_extra() -> Iterator[None]:
+    """Around the imports that only the `train` extra provides for."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LatentwatchError(
+            f"this needs {error.name}, from latentwatch's `train` extra; "
+            "in the project's folder, run: pip install '.[train]'"
+        ) from None

@@ -1,0 +1,121 @@
+"""The commands that talk to a running service."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from latentwatch.errors import LatentwatchError
+from latentwatch_cli.options import AdminToken, ApiToken, Data, DataDir, Port, setting
+
+if TYPE_CHECKING:
+    from latentwatch.client import Client
+
+Url = Annotated[str | None, setting("URL", "The service. Default: --port on this machine.")]
+Detector = Annotated[str | None, setting("DETECTOR", "Needed if several are served.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
+
+
+def _client(
+    url: str | None,
+    port: int,
+    detector: str | None,
+    api_token: str | None,
+    admin_token: str | None = None,
+    data_dir: Path | None = None,
+) -> "Client":
+    from latentwatch.client import Client
+
+    return Client(
+        url or f"http://127.0.0.1:{port}",
+        detector=detector,
+        api_token=api_token,
+        admin_token=admin_token,
+        data_dir=data_dir,
+    )
+
+
+def send(
+    data: Data,
+    url: Url = None,
+    port: Port = 8000,
+    detector: Detector = None,
+    api_token: ApiToken = None,
+) -> None:
+    """Send the rows of files to a service."""
+    from latentwatch_cli import terminal
+
+    with _client(url, port, detector, api_token) as client:
+        sent = client.send(data)
+    terminal.show_rejected(sent.rejected)
+    if not sent.accepted:
+        raise LatentwatchError("no row was accepted; mend the file and send it again")
+    print(f"{sent.accepted:,} records accepted.")
+
+
+def tail(
+    last: Annotated[int, Option("--last", "-n", help="How many earlier events to show.")] = 10,
+    everything: Annotated[bool, Option("--all", help="Show all the earlier events.")] = False,
+    follow: Annotated[bool, Option(help="Wait for new events.")] = True,
+    as_json: AsJson = False,
+    url: Url = None,
+    port: Port = 8000,
+    detector: Detector = None,
+    api_token: ApiToken = None,
+) -> None:
+    """Show flagged records as they come."""
+    from latentwatch_cli import terminal
+
+    with _client(url, port, detector, api_token) as client:
+        for event in client.events(last=None if everything else last, follow=follow):
+            print(json.dumps(event) if as_json else terminal.event_line(event), flush=True)
+
+
+def threshold(
+    value: Annotated[float | None, Argument(help="The new threshold.")] = None,
+    false_alarm_rate: Annotated[
+        float | None, Option(help="Set it to flag this share of normal records.")
+    ] = None,
+    url: Url = None,
+    port: Port = 8000,
+    detector: Detector = None,
+    api_token: ApiToken = None,
+    admin_token: AdminToken = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Print a service's threshold, or change it."""
+    with _client(url, port, detector, api_token, admin_token, data_dir) as client:
+        if value is None and false_alarm_rate is None:
+            print(client.threshold())
+        else:
+            print(client.set_threshold(value, false_alarm_rate=false_alarm_rate))
+
+
+def status(
+    url: Url = None, port: Port = 8000, detector: Detector = None, api_token: ApiToken = None
+) -> None:
+    """Print a service's model, device, totals and backlog, as JSON."""
+    with _client(url, port, detector, api_token) as client:
+        print(json.dumps(client.status(), indent=2))
+
+
+def dead_letters(
+    resend: Annotated[
+        bool, Option("--resend", help="Send again those that the active model can score.")
+    ] = False,
+    url: Url = None,
+    port: Port = 8000,
+    detector: Detector = None,
+    api_token: ApiToken = None,
+    admin_token: AdminToken = None,
+    data_dir: DataDir = None,
+) -> None:
+    """List the stream input that could not be scored, one JSON object a line."""
+    with _client(url, port, detector, api_token, admin_token, data_dir) as client:
+        if resend:
+            counts = client.resend_dead_letters()
+            print(f"{counts['resent']:,} sent again; {counts['kept']:,} still cannot be scored.")
+        else:
+            for letter in client.dead_letters():
+                print(json.dumps(letter))

@@ -1,0 +1,57 @@
+"""`latentwatch serve`."""
+
+import logging
+from typing import Annotated
+
+from typer import Argument
+
+from latentwatch_cli.options import AdminToken, ApiToken, DataDir, Device, Port, setting
+
+
+def serve(
+    models: Annotated[
+        list[str], Argument(metavar="[NAME=]MODEL.onnx...", help="One detector for each.")
+    ],
+    redis: Annotated[
+        str | None,
+        setting("REDIS_URL", "Default: a private Redis in the data folder.", metavar="URL"),
+    ] = None,
+    host: Annotated[str, setting("HOST", "Any but loopback needs --api-token.")] = "127.0.0.1",
+    port: Port = 8000,
+    data_dir: DataDir = None,
+    device: Device = "auto",
+    admin_token: AdminToken = None,
+    api_token: ApiToken = None,
+    partitions: Annotated[
+        int | None, setting("PARTITIONS", "Input streams to share out. Default: as before, or 1.")
+    ] = None,
+    max_backlog: Annotated[
+        int, setting("MAX_BACKLOG", "Unscored records at which ingest answers 429.", min=1)
+    ] = 1_000_000,
+    output_budget: Annotated[
+        float | None,
+        setting("OUTPUT_BUDGET", "MiB for each output stream. Default: from maxmemory.", min=0.01),
+    ] = None,
+) -> None:
+    """Serve models: take records over HTTP and from Redis, and write events to Redis."""
+    from latentwatch.local import data_folder
+    from latentwatch_service.config import Config, name_models
+    from latentwatch_service.server import serve
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("latentwatch").setLevel(logging.INFO)
+    serve(
+        Config(
+            models=name_models(models),
+            redis_url=redis,
+            host=host,
+            port=port,
+            data_dir=data_folder(data_dir),
+            device=device,
+            admin_token=admin_token,
+            api_token=api_token,
+            partitions=partitions,
+            max_backlog=max_backlog,
+            output_budget=round(output_budget * 2**20) if output_budget else None,
+        )
+    )

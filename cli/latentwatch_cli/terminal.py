@@ -1,0 +1,103 @@
+"""How results look in a terminal. Users' text is never read as markup or as control codes."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from latentwatch.manifest import Manifest, SweepPoint
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+aside = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        aside.print(record.getMessage(), style="yellow")
+
+
+def plain(value: object) -> str:
+    text = str(value)
+    return text if text.isprintable() else repr(text)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, float], None]]:
+    """A bar for each stage in a terminal, and a line for each elsewhere. Notices go above them."""
+    logging.getLogger("latentwatch").addHandler(_Notices())
+    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=aside, transient=True, disable=not aside.is_terminal) as bars:
+        tasks: dict[str, TaskID] = {}
+
+        def advance(stage: str, done: float) -> None:
+            if stage not in tasks:
+                if not aside.is_terminal:
+                    aside.print(stage)
+                for earlier in tasks.values():
+                    bars.update(earlier, completed=1)
+                tasks[stage] = bars.add_task(stage, total=1)
+            bars.update(tasks[stage], completed=done)
+
+        yield advance
+
+
+def show_table(
+    headings: Sequence[str], rows: Sequence[Sequence[object]], left: Sequence[int] = ()
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for place, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if place in left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    out.print(table, soft_wrap=False)
+
+
+def show_model(manifest: Manifest, pca: Sequence[SweepPoint] = ()) -> None:
+    best = max(manifest.sweep, key=lambda point: (point.auc, point.one_column_auc))
+    columns: dict[str, list[float | None]] = {
+        "AUC": [point.auc for point in manifest.sweep],
+        "AUC, one column": [point.one_column_auc for point in manifest.sweep],
+        "AUC, labelled": [point.labelled_auc for point in manifest.sweep],
+    }
+    baseline = {point.bottleneck: point.auc for point in pca}
+    columns["PCA's AUC"] = [baseline.get(point.bottleneck) for point in manifest.sweep]
+    columns = {name: values for name, values in columns.items() if any(values)}
+    rows = []
+    for point, *values in zip(manifest.sweep, *columns.values(), strict=True):
+        marks = {"chosen": point.bottleneck == manifest.bottleneck, "highest": point is best}
+        cells = ["" if value is None else f"{value:.4f}" for value in values]
+        rows.append([point.bottleneck, *cells, ", ".join(mark for mark in marks if marks[mark])])
+    show_table(["Bottleneck", *columns, ""], rows, left=[len(columns) + 1])
+    out.print(
+        f"{len(manifest.sensors)} sensors, bottleneck {manifest.bottleneck}, threshold "
+        f"{manifest.threshold:.4g} for a false-alarm rate of {manifest.false_alarm_rate:g}."
+    )
+
+
+def show_rejected(rejected: Mapping[int, str]) -> None:
+    if rejected:
+        first = min(rejected)
+        aside.print(
+            f"{len(rejected):,} rejected. The first is data row {first + 1:,}: {rejected[first]}.",
+            style="yellow",
+        )
+
+
+def event_line(event: Mapping[str, Any]) -> str:
+    def number(value: float | None) -> str:
+        return "broken" if value is None else f"{value:.5g}"
+
+    top = event["top_sensors"]
+    blamed = [top[0], *(sensor for sensor in top[1:3] if sensor["share"] >= 0.2)]
+    causes = ", ".join(
+        f"{plain(s['name'])} {number(s['value'])} (expected {number(s['expected'])})"
+        for s in blamed
+    )
+    who = [plain(event[key]) for key in ("time", "asset", "id") if event[key] is not None]
+    return "  ".join([*who, f"score {event['score']:.3g} > {event['threshold']:.3g}", causes])

@@ -1,0 +1,100 @@
+"""`latentwatch train`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from latentwatch.errors import LatentwatchError
+from latentwatch_cli.options import Data, Device, keep_input, train_extra, whole_numbers
+
+
+def train(
+    data: Data,
+    output: Annotated[Path, Option("--output", "-o", help="The model to write, as MODEL.onnx.")],
+    time_column: Annotated[str | None, Option(help="Default: found by name or content.")] = None,
+    asset_column: Annotated[str | None, Option(help="Says which machine a row is from.")] = None,
+    label_column: Annotated[
+        str | None, Option(help="Rows where it is not 0 stay out of training, and test each size.")
+    ] = None,
+    tag_column: Annotated[
+        list[str] | None, Option(help="A category to carry on events. May be repeated.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option(help="A column to leave out. May be repeated.")
+    ] = None,
+    bottleneck: Annotated[
+        str | None, Option(metavar="1,2,8", help="Sizes to sweep. Default: coarse, then fine.")
+    ] = None,
+    hidden: Annotated[
+        str | None,
+        Option(metavar="128,64", help="The encoder's widths; with --shape, its channels (16,32)."),
+    ] = None,
+    false_alarm_rate: Annotated[float, Option(help="The share of normal records to flag.")] = 0.001,
+    score: Annotated[
+        Literal["auto", "reconstruction"], Option(help="auto takes the best score there is.")
+    ] = "auto",
+    network: Annotated[
+        Literal["autoencoder", "pca"], Option(help="What to export.")
+    ] = "autoencoder",
+    shape: Annotated[
+        str | None,
+        Option(metavar="28,28", help="Records are images, or spectra of this length: convolve."),
+    ] = None,
+    sweep_hidden: Annotated[
+        bool, Option("--sweep-hidden", help="Also try other hidden widths and depths.")
+    ] = False,
+    scaling: Annotated[Literal["standard", "minmax"], Option(help="Of each sensor.")] = "standard",
+    activation: Annotated[
+        Literal["silu", "relu", "tanh"], Option(help="Of hidden layers.")
+    ] = "silu",
+    output_activation: Annotated[
+        Literal["linear", "sigmoid"], Option(help="sigmoid needs --scaling minmax.")
+    ] = "linear",
+    dropout: Annotated[float, Option(help="The share of hidden units dropped in training.")] = 0.0,
+    loss: Annotated[Literal["l2", "l1"], Option(help="For training and for the score.")] = "l2",
+    holdout: Annotated[float, Option(help="The share of rows kept for validation.")] = 0.3,
+    steps: Annotated[int, Option(help="The most that one network trains.")] = 2000,
+    seed: Annotated[int, Option(help="The same seed gives the same model.")] = 0,
+    device: Device = "auto",
+) -> None:
+    """Learn what normal records look like, and write the model."""
+    from latentwatch.files import read_files
+    from latentwatch_cli import terminal
+    from latentwatch_training.recipe import Recipe
+
+    if output.suffix.lower() != ".onnx":
+        raise LatentwatchError(f"the model's name must end in .onnx, unlike {output}")
+    keep_input(output, *data)
+    recipe = Recipe(
+        time_column=time_column,
+        asset_column=asset_column,
+        label_column=label_column,
+        tag_columns=tag_column or (),
+        ignore=ignore or (),
+        network=network,
+        shape=whole_numbers(shape, "--shape"),
+        bottleneck=whole_numbers(bottleneck, "--bottleneck"),
+        hidden=whole_numbers(hidden, "--hidden"),
+        sweep_hidden=sweep_hidden,
+        scaling=scaling,
+        activation=activation,
+        output_activation=output_activation,
+        dropout=dropout,
+        loss=loss,
+        holdout=holdout,
+        steps=steps,
+        false_alarm_rate=false_alarm_rate,
+        score=score,
+        seed=seed,
+        device=device,
+    )
+    table = read_files(data)
+    with train_extra():
+        from latentwatch_training.study import run_study
+
+    with terminal.progress() as advance:
+        study = run_study(table, recipe, advance)
+    study.model.save(output)
+    terminal.show_model(study.model.manifest, [trial.point for trial in study.pca])
+    terminal.out.print(f"Wrote {output}")

@@ -1,0 +1,25 @@
+"""Score sensor records with a trained model, and talk to a running service."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+# ONNX Runtime reads this once, as it is imported, and otherwise reports usage to Microsoft.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from latentwatch.errors import LatentwatchError
+
+if TYPE_CHECKING:
+    from latentwatch.client import Client
+    from latentwatch.model import Model, Scores
+
+__all__ = ["Client", "LatentwatchError", "Model", "Scores"]
+
+_HOMES = {"Client": "client", "Model": "model", "Scores": "model"}
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use: a sender never loads ONNX Runtime, and `--help` loads nothing.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'latentwatch' has no attribute {name!r}")
+    return getattr(import_module(f"latentwatch.{_HOMES[name]}"), name)

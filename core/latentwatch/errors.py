@@ -1,0 +1,26 @@
+"""The error that users are meant to read, and the phrases that such messages share."""
+
+import reprlib
+from collections.abc import Sequence
+
+
+class LatentwatchError(Exception):
+    """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+class TooLargeError(LatentwatchError):
+    """Input past a stated limit."""
+
+
+def listing(names: Sequence[str], most: int = 5) -> str:
+    """Quote the first few names and count the rest."""
+    shown = ", ".join(map(repr, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def missing_reason(sensors: Sequence[str]) -> str:
+    return f"no value for sensor{'s' * (len(sensors) > 1)} {listing(sensors)}"
+
+
+def text_reason(sensor: str, value: object) -> str:
+    return f"sensor {sensor!r} holds {reprlib.repr(value)}, which is not a number"

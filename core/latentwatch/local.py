@@ -1,0 +1,19 @@
+"""What a service and the commands on its machine agree on."""
+
+import ipaddress
+from pathlib import Path
+
+import platformdirs
+
+ADMIN_TOKEN = "admin-token"  # the file in the data folder
+
+
+def data_folder(chosen: str | Path | None = None) -> Path:
+    return Path(chosen).absolute() if chosen else platformdirs.user_data_path("latentwatch")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

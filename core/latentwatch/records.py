@@ -1,0 +1,201 @@
+"""Turn records, as JSON or as a stream entry's pairs, into a batch.
+
+Clean input takes a path that is made for the model's own columns and stays in C. Whatever that
+path refuses is read again value by value, as a person would read it.
+"""
+
+import codecs
+import math
+import re
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import starmap
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import astuple
+from pydantic_core import from_json
+
+from latentwatch.batch import MAX_NAME_LENGTH, Batch, Scalar
+from latentwatch.errors import LatentwatchError, TooLargeError, missing_reason, text_reason
+from latentwatch.manifest import Columns
+
+MAX_RECORDS = 100_000  # in one request or stream entry
+MAX_CONTAINERS = 5 * MAX_RECORDS  # JSON objects and arrays, which cost far more memory than text
+
+Row = tuple[Any, ...]  # the readings, then a value for each meta name
+
+_NEEDS_ESCAPE = re.compile(r'["\\\x00-\x1f]')
+_WORDS = {"": math.nan, "null": math.nan, "none": math.nan, "true": 1.0, "false": 0.0}
+
+
+@dataclass(slots=True)
+class Rows:
+    """Records read so far, from one body or many."""
+
+    rows: list[Row] = field(default_factory=list)
+    rejected: dict[int, str] = field(default_factory=dict)
+    originals: dict[int, object] = field(default_factory=dict)  # of the rejected
+
+
+class RecordReader:
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self.sensors = columns.sensors
+        width = len(self.sensors)
+        self._names = list(dict.fromkeys(n for names in columns.meta.values() for n in names))
+        self._meta = {
+            key: [itemgetter(width + self._names.index(name)) for name in names]
+            for key, names in columns.meta.items()
+        }
+        self._blank = (math.nan,) * width + (None,) * len(self._names)
+        # "?" takes any object, so a row is packed whole, without first cutting off its meta.
+        self._packed = struct.Struct(f"{width}d{len(self._names)}?0d")
+        self._readings = struct.Struct(f"{width}d")
+        self._pick_readings = itemgetter(*self.sensors)
+        self._decode_clean = _clean_decoder(self.sensors, self._names)
+        self._pair_names: list[bytes] = []
+        self._pick_pairs: Callable[[Sequence[bytes]], Sequence[bytes]] | None = None
+        self._meta_pairs: list[int | None] = []
+
+    def read(self, body: bytes) -> Batch:
+        rows = Rows()
+        self.add_json(rows, body)
+        return self.batch(rows)
+
+    def add_json(self, to: Rows, body: bytes) -> None:
+        """Add one record or an array of them. Raises, adding nothing, if it is not JSON."""
+        try:
+            records = self._decode_clean(body)
+        except (ValueError, RecursionError):
+            for record in _checked(_decode_any(body)):
+                self.add_record(to, record)
+            return
+        if type(records) is list:
+            to.rows.extend(map(astuple, _checked(records)))
+        else:
+            to.rows.append(astuple(records))
+
+    def add_pairs(self, to: Rows, names: list[bytes], pairs: list[bytes]) -> None:
+        """Add a record given as name, value, name, value... The caller has cut out the names."""
+        if names != self._pair_names:
+            self._learn_pairs(names)
+        try:
+            if self._pick_pairs:
+                readings = tuple(map(float, self._pick_pairs(pairs)))
+                meta = [pairs[place].decode() if place else None for place in self._meta_pairs]
+                longest = max(map(len, filter(None, meta)), default=0)
+                if not math.isnan(sum(readings)) and longest <= MAX_NAME_LENGTH:
+                    to.rows.append((*readings, *meta))
+                    return
+        except ValueError:
+            pass
+        text = [part.decode(errors="replace") for part in pairs]
+        self.add_record(to, dict(zip(text[::2], text[1::2], strict=True)))
+
+    def add_record(self, to: Rows, record: object) -> None:
+        try:
+            if not isinstance(record, dict):
+                raise LatentwatchError("a record must be a JSON object of sensor names and numbers")
+            to.rows.append((*self._read_sensors(record), *self._read_meta(record)))
+        except LatentwatchError as error:
+            self.reject(to, record, str(error))
+
+    def reject(self, to: Rows, original: object, reason: str) -> None:
+        to.rejected[len(to.rows)] = reason
+        to.originals[len(to.rows)] = original
+        to.rows.append(self._blank)
+
+    def batch(self, read: Rows) -> Batch:
+        rows = read.rows
+        packed = b"".join(starmap(self._packed.pack, rows))
+        shape, strides = (len(rows), len(self.sensors)), (self._packed.size, 8)
+        meta = {}
+        for key, (pick, *fallback) in self._meta.items():
+            meta[key] = column = list(map(pick, rows))
+            if fallback and None in column:
+                others = map(fallback[0], rows)
+                meta[key] = [b if a is None else a for a, b in zip(column, others, strict=True)]
+        return Batch(np.ndarray(shape, np.float64, packed, 0, strides), meta, read.rejected)
+
+    def _learn_pairs(self, names: list[bytes]) -> None:
+        """Producers repeat one order of fields, so the places of the values are looked up once."""
+        places = {name.decode(errors="replace"): 2 * at + 1 for at, name in enumerate(names)}
+        complete = all(sensor in places for sensor in self.sensors)
+        self._pair_names = names
+        self._pick_pairs = itemgetter(*self._pick_readings(places)) if complete else None
+        self._meta_pairs = [places.get(name) for name in self._names]
+
+    def _read_sensors(self, record: Mapping[str, Any]) -> Sequence[float]:
+        readings: Sequence[float]
+        try:
+            readings = self._readings.unpack(self._readings.pack(*self._pick_readings(record)))
+        except (KeyError, struct.error, OverflowError):
+            readings = [_number(sensor, record.get(sensor)) for sensor in self.sensors]
+        if math.isnan(sum(readings)):
+            pairs = zip(self.sensors, readings, strict=True)
+            if missing := [sensor for sensor, reading in pairs if math.isnan(reading)]:
+                raise LatentwatchError(missing_reason(missing))
+        return readings
+
+    def _read_meta(self, record: Mapping[str, Any]) -> list[Scalar]:
+        values = [record.get(name) for name in self._names]
+        for name, value in zip(self._names, values, strict=True):
+            if isinstance(value, list | dict) or len(str(value)) > MAX_NAME_LENGTH:
+                raise LatentwatchError(
+                    f"{name!r} must be a number or text of at most {MAX_NAME_LENGTH} characters"
+                )
+        return values
+
+
+def _number(sensor: str, value: object) -> float:
+    if value is None:
+        return math.nan
+    if isinstance(value, float):
+        return value
+    if isinstance(value, str | int):
+        text = str(value).strip().lower()  # by way of text, a huge integer becomes infinity
+        try:
+            return _WORDS[text] if text in _WORDS else float(text)
+        except ValueError:
+            pass
+    raise LatentwatchError(text_reason(sensor, value))
+
+
+def _clean_decoder(sensors: Sequence[str], names: Sequence[str]) -> Callable[[bytes], Any]:
+    keys = [*sensors, *names]
+    if any(map(_NEEDS_ESCAPE.search, keys)):
+        return _refuse  # msgspec cannot give a field such a name
+    fields: list[Any] = [(f"f{place}", float) for place in range(len(sensors))]
+    fields += [(f"f{place}", Scalar, None) for place in range(len(sensors), len(keys))]
+    rename = {f"f{place}": key for place, key in enumerate(keys)}
+    record: Any = msgspec.defstruct("Record", fields, rename=rename, gc=False)
+    return msgspec.json.Decoder(list[record] | record).decode
+
+
+def _refuse(body: bytes) -> None:
+    raise ValueError
+
+
+def _decode_any(body: bytes) -> list[Any]:
+    if body.count(b"{") + body.count(b"[") > MAX_CONTAINERS:
+        raise TooLargeError(
+            f"the body holds more than {MAX_CONTAINERS:,} JSON objects and arrays; "
+            f"send at most {MAX_RECORDS:,} records at a time"
+        )
+    try:
+        content = from_json(body.removeprefix(codecs.BOM_UTF8))  # takes bare NaN and Infinity
+    except ValueError as error:
+        raise LatentwatchError(f"the body is not JSON: {error}") from None
+    return content if isinstance(content, list) else [content]
+
+
+def _checked(records: list[Any]) -> list[Any]:
+    if len(records) > MAX_RECORDS:
+        raise TooLargeError(
+            f"the body holds {len(records):,} records; send at most {MAX_RECORDS:,} at a time"
+        )
+    return records

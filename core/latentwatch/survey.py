@@ -1,0 +1,132 @@
+"""Decide what each column of a table is, and say why."""
+
+import math
+import re
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from latentwatch.batch import MAX_NAME_LENGTH
+from latentwatch.errors import LatentwatchError, listing
+from latentwatch.manifest import Columns
+from latentwatch.tables import numbers
+
+_TIME_NAMES = ("time", "timestamp", "datetime", "date_time", "date time", "date")
+_LABEL_NAME = re.compile(
+    r"(is[_ ]?)?(anomaly|anomalous|outlier|label|class|faulty?|failure|change_?point)s?",
+    re.IGNORECASE,
+)
+_YEAR_FIRST = r"^\s*\d{4}[-/]\d\d?[-/]\d\d?"
+_FEWEST_TO_COUNT = 20  # rows; fewer steps of one may well be readings
+
+
+@dataclass(frozen=True)
+class Sensor:
+    """A column's finite readings."""
+
+    count: int
+    min: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Survey:
+    rows: int
+    columns: Columns
+    label_column: str | None
+    sensors: dict[str, Sensor]
+    skipped: dict[str, str]  # name -> why it is not a sensor
+    guessed: tuple[str, ...]  # the skipped columns that have no role, and that nobody asked to skip
+
+
+def survey(
+    table: pl.DataFrame,
+    *,
+    time_column: str | None = None,
+    asset_column: str | None = None,
+    label_column: str | None = None,
+    tag_columns: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+) -> Survey:
+    named = dict.fromkeys(ignore, "ignored, as asked") | dict.fromkeys(tag_columns, "a tag")
+    given = {time_column: "the time", asset_column: "the asset", label_column: "the label"}
+    named |= {name: role for name, role in given.items() if name is not None}
+    if unknown := [name for name in named if name not in table.columns]:
+        raise LatentwatchError(
+            f"the data has no column {listing(unknown)}; "
+            f"its columns are {listing(table.columns, 12)}"
+        )
+
+    free = [table[name] for name in table.columns if name not in named]
+    time_column = time_column or _find_time(free)
+    asset_column = asset_column or next((c.name for c in free if c.name.lower() == "asset"), None)
+    roles = {time_column: "the time", asset_column: "the asset"}
+    named |= {name: role for name, role in roles.items() if name is not None}
+    sensors, guessed = {}, {}
+    for column in (column for column in free if column.name not in named):
+        found = _examine(column)
+        if isinstance(found, Sensor):
+            sensors[column.name] = found
+        else:
+            guessed[column.name] = found
+    columns = Columns(
+        sensors=tuple(sensors),
+        asset_column=asset_column,
+        time_column=time_column,
+        tag_columns=tuple(
+            t for t in dict.fromkeys(tag_columns) if t not in ("asset", "time", "id")
+        ),
+    )
+    return Survey(len(table), columns, label_column, sensors, named | guessed, tuple(guessed))
+
+
+def read_times(column: pl.Series) -> pl.Series | None:
+    """Times as datetimes or numbers; None if they are spelled in a way that could be misread."""
+    if column.dtype.is_temporal() or column.dtype.is_numeric():
+        return column
+    if column.dtype != pl.String:
+        return None
+    text = column.str.strip_chars().replace("", None)
+    times = text.cast(pl.Float64, strict=False)
+    if times.null_count() > text.null_count() and text.str.contains(_YEAR_FIRST).all():
+        try:
+            times = text.str.to_datetime(time_zone="UTC", strict=False)
+        except pl.exceptions.ComputeError:
+            return None
+    return times if times.null_count() == text.null_count() < len(text) else None
+
+
+def _find_time(columns: Sequence[pl.Series]) -> str | None:
+    by_name = {column.name.lower(): column.name for column in columns}
+    if name := next((by_name[name] for name in _TIME_NAMES if name in by_name), None):
+        return name
+    return next((column.name for column in columns if _holds_dates(column)), None)
+
+
+def _holds_dates(column: pl.Series) -> bool:
+    if column.dtype != pl.String:
+        return column.dtype in (pl.Datetime, pl.Date)
+    sample = column.head(100).drop_nulls()
+    return len(sample) > 0 and sample.str.contains(_YEAR_FIRST).all()
+
+
+def _examine(column: pl.Series) -> Sensor | str:
+    """The column as a sensor, or the reason why it is none."""
+    if column.name.lower() in ("id", "asset", "time"):
+        return f"the record's {column.name.lower()}"
+    values, is_text = numbers(column)
+    finite = values.filter(values.is_finite()).to_numpy()
+    if len(finite) < math.ceil(len(column) / 2):
+        if is_text.sum() > len(finite):
+            return f"text, such as {reprlib.repr(str(column.filter(is_text)[0]))}"
+        return f"mostly empty: {len(finite):,} of {len(column):,} rows hold a number"
+    if _LABEL_NAME.fullmatch(column.name) and np.all(finite == finite.round()):
+        return "looks like a label; with --label-column, the rows it marks stay out of training"
+    if len(finite) >= _FEWEST_TO_COUNT and np.all(np.diff(finite) == 1):
+        return "counts the rows"
+    if len(column.name) > MAX_NAME_LENGTH:
+        return f"its name is over {MAX_NAME_LENGTH} characters long"
+    return Sensor(len(finite), float(finite.min()), float(finite.max()))

@@ -1,0 +1,147 @@
+"""Turn what users hold (a frame, an array, a path) into a table, and a table into a batch."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, find_gaps
+from latentwatch.errors import LatentwatchError, listing, text_reason
+from latentwatch.files import read_files
+from latentwatch.manifest import Columns
+
+_WORDS = {"": None, "null": None, "none": None, "true": "1", "false": "0"}
+
+
+def as_table(data: object, sensors: Sequence[str] | None = None) -> pl.DataFrame:
+    """An array's columns are taken to be `sensors`, in order."""
+    if isinstance(data, pl.DataFrame):
+        return data
+    if isinstance(data, pl.LazyFrame):
+        return data.collect()
+    if isinstance(data, str | os.PathLike):
+        return read_files([Path(data)])
+    if isinstance(data, np.ndarray):
+        values = as_matrix(data, sensors)
+        names = sensors or [f"sensor_{place}" for place in range(values.shape[1])]
+        return pl.DataFrame(values, schema=list(names), orient="row")
+    if isinstance(data, list) and data and all(isinstance(x, str | os.PathLike) for x in data):
+        return read_files([Path(path) for path in data])
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
+        return _from_pandas(data)
+    raise LatentwatchError(
+        f"cannot read a {type(data).__name__}; give a pandas or polars frame, an array or a path"
+    )
+
+
+def as_matrix(array: Any, sensors: Sequence[str] | None) -> Floats:
+    """One row a record. The further axes of images and spectra are laid flat."""
+    try:
+        values: Floats = np.atleast_2d(np.asarray(array, np.float64))
+    except (TypeError, ValueError) as error:
+        raise LatentwatchError(f"the array must hold numbers only: {error}") from None
+    values = values.reshape(len(values), int(np.prod(values.shape[1:])))
+    if sensors and values.shape[1] != len(sensors):
+        raise LatentwatchError(
+            f"the array has {values.shape[1]} columns; the model needs {len(sensors)}, "
+            f"in this order: {listing(sensors)}"
+        )
+    return values
+
+
+def numbers(column: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """Read a column as floats, and mark the cells that hold text. Those and blanks are NaN."""
+    if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
+        text = pl.repeat(False, len(column), eager=True)
+        return column.cast(pl.Float64).fill_null(np.nan), text
+    column = _as_text(column)
+    values = column.cast(pl.Float64, strict=False)
+    if values.null_count() > column.null_count():
+        column = column.str.strip_chars().str.to_lowercase().replace(_WORDS)
+        values = column.cast(pl.Float64, strict=False)
+    return values.fill_null(np.nan), values.is_null() & column.is_not_null()
+
+
+def readings(table: pl.DataFrame, sensors: Sequence[str]) -> Batch:
+    """The sensors of a table as a batch, without its meta columns."""
+    present = set(table.columns)
+    if absent := [sensor for sensor in sensors if sensor not in present]:
+        raise LatentwatchError(
+            f"the data has no column {listing(absent)}, which the model needs; "
+            f"its columns are {listing(table.columns)}"
+        )
+    columns, worded = [], {}
+    for sensor in reversed(sensors):  # the first text in a row is the one named
+        values, is_text = numbers(table[sensor])
+        columns.append(values)
+        if is_text.any():
+            cells = zip(is_text.arg_true(), table[sensor].filter(is_text), strict=True)
+            worded.update({row: text_reason(sensor, cell) for row, cell in cells})
+    matrix = pl.DataFrame(columns[::-1]).to_numpy()
+    return Batch(matrix, {}, find_gaps(matrix, sensors) | worded)
+
+
+def meta_columns(table: pl.DataFrame, columns: Columns) -> dict[str, pl.Series]:
+    """The asset, time, id and tag columns that the table has."""
+    present = set(table.columns)
+    found = {key: [n for n in names if n in present] for key, names in columns.meta.items()}
+    return {key: table[names[0]] for key, names in found.items() if names}
+
+
+def to_batch(table: pl.DataFrame, columns: Columns) -> Batch:
+    """A table as it is sent: readings, with meta columns as JSON would hold them."""
+    batch = readings(table, columns.sensors)
+    meta: Mapping[str, list[Scalar]] = {
+        key: _scalars(column) for key, column in meta_columns(table, columns).items()
+    }
+    return Batch(batch.values, meta, batch.rejected)
+
+
+def _scalars(column: pl.Series) -> list[Scalar]:
+    if column.dtype.is_integer() or column.dtype.is_float() or column.dtype == pl.Boolean:
+        return column.to_list()
+    if column.dtype == pl.Datetime:
+        column = column.dt.to_string("iso:strict")
+    column = _as_text(column)
+    too_long = (column.str.len_chars() > MAX_NAME_LENGTH).arg_true()
+    if len(too_long):
+        raise LatentwatchError(
+            f"{column.name!r} in row {too_long[0] + 1} is over {MAX_NAME_LENGTH} characters long; "
+            "shorten it"
+        )
+    return column.to_list()
+
+
+def _as_text(column: pl.Series) -> pl.Series:
+    if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Duration):
+        cells = [None if cell is None else str(cell) for cell in column.to_list()]
+        return pl.Series(column.name, cells, pl.String)
+    return column.cast(pl.String)
+
+
+def _from_pandas(frame: Any) -> pl.DataFrame:
+    """Column by column, since `polars.from_pandas` needs pyarrow and stops at mixed types."""
+    if frame.index.dtype.kind == "M" and frame.index.name is None and "time" not in frame:
+        frame = frame.rename_axis("time")
+    if all(name is not None and name not in frame for name in frame.index.names):
+        frame = frame.reset_index()
+    if frame.columns.has_duplicates:
+        twice = [str(name) for name in frame.columns[frame.columns.duplicated()]]
+        raise LatentwatchError(f"the frame has two columns named {listing(twice)}; rename one")
+    return pl.DataFrame([_from_pandas_column(str(name), cells) for name, cells in frame.items()])
+
+
+def _from_pandas_column(name: str, column: Any) -> pl.Series:
+    if column.dtype.kind == "M":
+        times = pl.Series(name, column.to_numpy("datetime64[us]"))
+        return times.dt.replace_time_zone("UTC") if column.dt.tz else times
+    if column.dtype.kind in "fiub":
+        values = column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()
+        return pl.Series(name, values)
+    return pl.Series(
+        name, column.astype("string").to_numpy(object, na_value=None).tolist(), pl.String
+    )

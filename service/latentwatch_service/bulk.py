@@ -1,0 +1,112 @@
+"""The two routes that carry records: `/v1/records` and `/v1/score`."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from latentwatch.batch import Batch
+from latentwatch_service.bodies import read_body
+from latentwatch_service.connection import REDIS_ERRORS
+from latentwatch_service.gather import Gatherer
+from latentwatch_service.guard import Headers
+from latentwatch_service.ingest import ingest
+from latentwatch_service.service import Served
+from latentwatch_service.store import Idempotency, Receipt
+
+Reply = tuple[int, dict[str, Any]]
+
+RETRY_SOON = {"Retry-After": "1"}
+
+
+class Bulk:
+    """Bound to what is active when it is made, so all the batches that it gathers agree."""
+
+    def __init__(self, served: Served, max_backlog: int) -> None:
+        self.active = served.detector.active
+        self._detector, self._meters = served.detector, served.meters
+        self._max_backlog = max_backlog
+        self._storing = Gatherer(self._store_together)
+        self._scoring = Gatherer(self._score_together)
+
+    async def records(self, body: bytes, headers: Headers) -> Reply:
+        batch = read_body(body, self.active.reader)
+        usable = batch.usable()
+        reply = {"accepted": len(usable), "rejected": _listed(batch.rejected)}
+        if usable:
+            try:
+                receipt = await self._store(usable, body, headers.get(b"idempotency-key"))
+                _check(receipt)
+            except (HTTPException, *REDIS_ERRORS):
+                self._meters.counts["requests_refused"] += 1
+                raise
+            self._meters.counts["records_accepted"] += len(usable)
+            if receipt.paused_by:
+                reply["paused_by"] = receipt.paused_by
+        return self._conclude(202, reply, batch)
+
+    async def score(self, body: bytes, headers: Headers) -> Reply:
+        batch = read_body(body, self.active.reader)
+        return self._conclude(200, await self._scoring.submit(batch), batch)
+
+    def _conclude(self, status: int, reply: dict[str, Any], batch: Batch) -> Reply:
+        if not batch.rejected:
+            return status, reply
+        self._meters.counts["records_rejected"] += len(batch.rejected)
+        if len(batch.rejected) < len(batch):
+            return status, reply
+        return 422, {"detail": f"no record is usable: {batch.rejected[0]}", **reply}
+
+    async def _store(self, batch: Batch, body: bytes, key: bytes | None) -> Receipt:
+        if not key:
+            return await self._storing.submit(batch)
+        return await self._ingest(batch, Idempotency(key, hashlib.sha256(body).hexdigest()[:32]))
+
+    async def _store_together(self, batches: Sequence[Batch]) -> list[Receipt]:
+        return [await self._ingest(Batch.concatenate(batches))] * len(batches)
+
+    async def _ingest(self, batch: Batch, once: Idempotency | None = None) -> Receipt:
+        sensors = self.active.model.sensors
+        return await ingest(self._detector, batch, sensors, self._max_backlog, once)
+
+    async def _score_together(self, batches: Sequence[Batch]) -> list[dict[str, Any]]:
+        whole = Batch.concatenate(batches)
+        with self._meters.inference(len(whole)):
+            scores = self.active.model.score_batch(whole, self.active.threshold)
+        self._meters.counts["records_answered"] += len(whole) - len(whole.rejected)
+        score, error = scores.score.tolist(), scores.reconstruction_error.tolist()  # NaN: null
+        is_anomaly = scores.is_anomaly.tolist()
+        for row in whole.rejected:
+            is_anomaly[row] = None
+        replies, stop = [], 0
+        for batch in batches:
+            start, stop = stop, stop + len(batch.values)
+            replies.append(
+                {
+                    "threshold": scores.threshold,
+                    "score": score[start:stop],
+                    "reconstruction_error": error[start:stop],
+                    "is_anomaly": is_anomaly[start:stop],
+                    "rejected": _listed(batch.rejected),
+                }
+            )
+        return replies
+
+
+def _listed(rejected: Mapping[int, str]) -> list[dict[str, object]]:
+    return [{"index": row, "reason": rejected[row]} for row in sorted(rejected)] if rejected else []
+
+
+def _check(receipt: Receipt) -> None:
+    if receipt.outcome == "conflict":
+        raise HTTPException(409, "this Idempotency-Key was used for another body; use a new key")
+    if receipt.outcome == "full":
+        cause = (
+            f"scoring waits for consumer group {receipt.paused_by!r} to acknowledge its entries"
+            if receipt.paused_by
+            else "records arrive faster than they are scored"
+        )
+        raise HTTPException(
+            429, f"nothing was stored, for the backlog is full: {cause}", RETRY_SOON
+        )

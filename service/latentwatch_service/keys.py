@@ -1,0 +1,33 @@
+"""A detector's Redis keys. They share one hash tag, so one script can reach them all."""
+
+import hashlib
+import zlib
+
+from latentwatch.batch import Scalar
+
+
+class Keys:
+    def __init__(self, detector: str) -> None:
+        self._prefix = f"latentwatch:{{{detector}}}:"
+        self.anomalies = self._prefix + "anomalies"
+        self.dead_letters = self._prefix + "dead-letters"
+        self.state = self._prefix + "state"
+        self.model = self._prefix + "model"
+        self.audit = self._prefix + "audit"
+        self.replicas = self._prefix + "replicas"
+
+    def records(self, partition: int) -> str:
+        return self._prefix + (f"records:{partition}" if partition else "records")
+
+    def all_records(self, partitions: int) -> list[str]:
+        return [self.records(partition) for partition in range(partitions)]
+
+    def lease(self, partition: int) -> str:
+        return f"{self._prefix}lease:{partition}"
+
+    def request(self, idempotency_key: bytes) -> str:
+        return f"{self._prefix}request:{hashlib.sha256(idempotency_key).hexdigest()[:32]}"
+
+
+def partition_of(asset: Scalar, partitions: int) -> int:
+    return 0 if asset is None else zlib.crc32(str(asset).encode()) % partitions

@@ -1,0 +1,10 @@
+#!lua flags=allow-oom
+-- Return the settings and the replicas that live, after saying that this one does, if it is named.
+local state, replicas = KEYS[1], KEYS[2]
+local replica, lease_ms = ARGV[1], ARGV[2]
+
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+if replica ~= '' then redis.call('ZADD', replicas, now + lease_ms, replica) end
+redis.call('ZREMRANGEBYSCORE', replicas, '-inf', now)
+return { redis.call('HGET', state, 'settings'), redis.call('ZRANGE', replicas, 0, -1) }

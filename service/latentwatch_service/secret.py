@@ -1,0 +1,32 @@
+"""Secrets that are generated once into the data folder, readable by their owner alone."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from latentwatch.errors import LatentwatchError
+
+
+def keep(path: Path, first_value: str) -> str:
+    """What the file holds, after creating it if need be. Replicas may race to do so."""
+    try:
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # mode 0600
+                print(first_value, file=draft, flush=True)
+                os.fsync(draft)
+                os.link(draft.name, path)
+    except OSError as error:
+        if not path.exists():
+            raise LatentwatchError(
+                f"cannot write {path}: {error.strerror}; choose another --data-dir"
+            ) from None
+    try:
+        value = path.read_text().strip()
+    except OSError as error:
+        raise LatentwatchError(
+            f"cannot read {path}: {error.strerror}; choose another --data-dir"
+        ) from None
+    if not value:
+        raise LatentwatchError(f"{path} is empty; delete it, and a new one is made")
+    return value

@@ -1,0 +1,102 @@
+"""Score one partition: read from the cursor, judge, commit, and again."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from latentwatch_service.connection import REDIS_ERRORS
+from latentwatch_service.detector import Detector
+from latentwatch_service.entries import READ_BYTES, READ_RECORDS, Intake, read_entries
+from latentwatch_service.metrics import Meters
+from latentwatch_service.verdicts import judge
+
+log = logging.getLogger("latentwatch")
+
+PAUSE = 0.1  # seconds before trying again
+AUDIT_EVERY = 1.0  # seconds between looks for entries that someone else removed
+FEWEST_ENTRIES, MOST_ENTRIES = 4, 1024  # in one read
+FAILURES_TO_ALARM = 3
+
+
+class Worker:
+    def __init__(self, detector: Detector, partition: int, meters: Meters, budget: int) -> None:
+        self._detector, self._partition = detector, partition
+        self._meters, self._budget = meters, budget
+        self._name = f"{detector.name}, partition {partition}"
+        self._failures = 0
+        self._complaint = ""
+        self._audited = 0.0
+        self._committing = asyncio.Lock()
+        self._task = asyncio.create_task(self._supervise())
+
+    @property
+    def healthy(self) -> bool:
+        return self._failures < FAILURES_TO_ALARM and not self._task.done()
+
+    async def stop(self) -> None:
+        async with self._committing:  # a commit that landed late would take the lease back
+            self._task.cancel()
+        await asyncio.wait([self._task])
+        with contextlib.suppress(*REDIS_ERRORS):  # then the lease lapses by itself
+            await self._detector.store.release(self._partition)
+
+    async def _supervise(self) -> None:
+        """Whatever goes wrong, drop what is in hand and start again from Redis's cursor."""
+        while True:
+            try:
+                if cursor := await self._detector.store.claim(self._partition):
+                    await self._work(cursor)
+            except REDIS_ERRORS as error:
+                self._complain(f"waiting for Redis: {error}")
+            except Exception:
+                self._failures += 1
+                log.exception("%s: the worker failed, and starts again", self._name)
+                await asyncio.sleep(min(self._failures, 10) * 5 * PAUSE)
+            await asyncio.sleep(PAUSE)
+
+    async def _work(self, cursor: str) -> None:
+        count = FEWEST_ENTRIES
+        while True:
+            entries = await self._detector.store.read(self._partition, cursor, count)
+            active = self._detector.active
+            intake = read_entries(entries, active.reader, self._partition, cursor)
+            with self._meters.inference(len(intake.batch)):
+                scores = active.model.score_batch(intake.batch, active.threshold)
+            verdicts = judge(intake, scores, active.model)
+
+            audit = not entries or time.monotonic() > self._audited + AUDIT_EVERY
+            async with self._committing:  # with no entries, this only renews the lease
+                commit = await self._detector.store.commit(
+                    intake, verdicts, active.settings.revision, self._budget, audit
+                )
+                if commit.outcome == "committed":
+                    self._meters.committed(intake, verdicts, commit)
+            match commit.outcome:
+                case "committed":
+                    cursor, count = intake.last, _next_count(intake)
+                    self._failures, self._complaint = 0, ""
+                    self._audited = time.monotonic() if audit else self._audited
+                    if commit.lost:
+                        log.error(
+                            "%s: %d unscored records were trimmed or deleted by someone else",
+                            *(self._name, commit.lost),
+                        )
+                case "resettled":
+                    await self._detector.refresh()
+                case "paused":
+                    self._complain(f"paused until consumer group {commit.paused_by!r} catches up")
+                    await asyncio.sleep(5 * PAUSE)
+                case "deposed" | "moved":
+                    return
+
+    def _complain(self, complaint: str) -> None:
+        if complaint != self._complaint:
+            log.warning("%s: %s", self._name, complaint)
+        self._complaint = complaint
+
+
+def _next_count(intake: Intake) -> int:
+    """XREAD limits only the number of entries, so guess how many the budget holds."""
+    spent = max(intake.size / READ_BYTES, len(intake.batch) / READ_RECORDS, 1 / 8)
+    return max(FEWEST_ENTRIES, min(MOST_ENTRIES, int(len(intake.ids) / spent)))

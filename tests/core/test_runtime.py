@@ -1,0 +1,53 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from latentwatch import LatentwatchError, Model, runtime
+from latentwatch.simulator import example_faults, simulate
+from tests.rig import PUMPS
+
+no_gpu = pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="needs a machine with no GPU")
+has_provider = pytest.mark.skipif(
+    runtime.CUDA not in runtime.onnxruntime.get_available_providers(), reason="CPU-only wheel"
+)
+
+
+@no_gpu
+def test_auto_takes_the_cpu_and_says_why():
+    chosen = Model.load(PUMPS).runtime
+    assert chosen.device == "cpu"
+    assert chosen.reason.startswith("CUDA cannot be used")
+
+
+@no_gpu
+@has_provider
+@pytest.mark.parametrize(
+    ("found", "message"),
+    [
+        (lambda library: False, "libcuda.so.1 was not found"),
+        (lambda library: "cublas.so" not in library, "libcublas.so.13 not found"),
+        # Here ONNX Runtime really is asked for CUDA, and really falls back to the CPU.
+        (lambda library: True, "CUDA cannot be used"),
+    ],
+)
+def test_cuda_that_cannot_load_is_an_error_and_never_a_quiet_cpu(monkeypatch, found, message):
+    monkeypatch.setattr(runtime, "_loads", found)
+    with pytest.raises(LatentwatchError, match=message):
+        Model.load(PUMPS, "cuda")
+
+
+@pytest.mark.gpu
+def test_cuda_loads_with_tf32_off():
+    session = Model.load(PUMPS, "cuda").runtime.session
+    assert session.get_providers()[0] == runtime.CUDA
+    assert session.get_provider_options()[runtime.CUDA]["use_tf32"] == "0"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 7, 1000, 70_000])
+def test_cuda_agrees_with_the_cpu(model, rows):
+    plant = simulate(20_000, faults=example_faults(20_000), seed=1).head(rows)
+    on_gpu = Model.load(PUMPS, "cuda").score(plant).score
+    # Far below the threshold a score is mostly rounding, so the margin is a share of that.
+    np.testing.assert_allclose(on_gpu, model.score(plant).score, 1e-4, 1e-5 * model.threshold)

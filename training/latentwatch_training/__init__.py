@@ -1,0 +1,21 @@
+"""Train an autoencoder whose bottleneck is chosen by ROC AUC against permuted data."""
+
+import os
+from typing import Any
+
+from latentwatch import Model
+from latentwatch_training.recipe import Recipe
+
+__all__ = ["Recipe", "train"]
+
+
+def train(data: object, *, report: str | os.PathLike[str] | None = None, **options: Any) -> Model:
+    """Train on a pandas or polars frame, an array, or the paths of files.
+
+    The options are the fields of `Recipe`. What was left out, and why, is logged as warnings.
+    With `report`, the HTML report is written to that path.
+    """
+    from latentwatch_training.study import run_study  # reports on scores need no torch
+
+    study = run_study(data, Recipe(**options))
+    return study.model

@@ -1,0 +1,82 @@
+"""Everything that a user can choose about training."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args, get_origin, get_type_hints
+
+from latentwatch.errors import LatentwatchError
+from latentwatch.manifest import check_rate
+from latentwatch.runtime import DeviceChoice
+
+MAX_WIDTH = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    time_column: str | None = None  # found by its name or its content if not given
+    asset_column: str | None = None
+    label_column: str | None = None  # rows where it is not 0 stay out of training
+    tag_columns: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+
+    network: Literal["autoencoder", "pca"] = "autoencoder"
+    shape: Sequence[int] = ()  # of one record: (length,) or (height, width) makes it convolutional
+    bottleneck: Sequence[int] = ()  # the sizes to sweep; by default, coarse and then fine
+    hidden: Sequence[int] = ()  # the encoder's widths, or its channels when there is a shape
+    sweep_hidden: bool = False
+    scaling: Literal["standard", "minmax"] = "standard"
+    activation: Literal["silu", "relu", "tanh"] = "silu"
+    output_activation: Literal["linear", "sigmoid"] = "linear"
+    dropout: float = 0.0
+    loss: Literal["l2", "l1"] = "l2"
+
+    holdout: float = 0.3  # the validation block's share of the rows
+    steps: int = 2000  # the most that one network trains
+    false_alarm_rate: float = 0.001
+    score: Literal["auto", "reconstruction"] = "auto"
+    seed: int = 0
+    device: DeviceChoice = "auto"
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Recipe).items():
+            value = getattr(self, name)
+            if get_origin(hint) is Literal and value not in get_args(hint):
+                choices = ", ".join(get_args(hint))
+                raise LatentwatchError(f"{name} must be one of {choices}, not {value!r}")
+            if get_origin(hint) is Sequence:  # one name or size may stand for a list of one
+                items = (value,) if isinstance(value, str | int) else value or ()
+                object.__setattr__(self, name, tuple(items))
+        check_rate(self.false_alarm_rate)
+        for name in ("bottleneck", "hidden", "shape"):
+            most = math.inf if name == "shape" else MAX_WIDTH
+            if not all(1 <= size <= most for size in getattr(self, name)):
+                raise LatentwatchError(f"{name} takes whole numbers from 1 to {MAX_WIDTH}")
+        _require(0.05 <= self.holdout <= 0.5, "holdout must be from 0.05 to 0.5")
+        _require(0 <= self.dropout < 1, "dropout must be at least 0 and under 1")
+        _require(self.steps >= 20, "steps must be at least 20")
+        _require(0 <= self.seed < 2**32, "the seed must be from 0 to 4294967295")
+        _require(len(self.shape) <= 2, "shape must be LENGTH or HEIGHT,WIDTH")
+        _require(
+            self.output_activation == "linear" or self.scaling == "minmax",
+            "sigmoid outputs only reach from 0 to 1; use them with minmax scaling",
+        )
+        _require(
+            self.network == "autoencoder" or not (self.hidden or self.sweep_hidden),
+            "PCA has no hidden layers; leave out hidden and sweep_hidden",
+        )
+
+    @property
+    def kind(self) -> Literal["dense", "conv", "pca"]:
+        if self.network == "pca":
+            return "pca"
+        return "conv" if self.shape else "dense"
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return tuple(self.hidden) or {"dense": (128, 64), "conv": (16, 32), "pca": ()}[self.kind]
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise LatentwatchError(message)
