@@ -79,9 +79,9 @@ def drain_rates(redis, service, model, form):
     return [STREAM_RECORDS / statistics.median(run() for _ in range(3)) for run in (ours, peer)]
 
 
-def show(workload_name, ours, peer_name, peer):
+def show(title, ours, peer_name, peer):
     print(
-        f"| {workload_name} | {ours:,.0f} | {peer_name} | {peer:,.0f} | {ours / peer:.1f} |",
+        f"| {title} | {ours:,.0f} | {peer_name} | {peer:,.0f} | {ours / peer:.1f} |",
         flush=True,
     )
 

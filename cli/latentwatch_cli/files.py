@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from latentwatch_cli.options import Data, Device, keep_input
+from latentwatch_cli.options import Data, Device, keep_input, train_extra
 
 Output = Annotated[Path, Option("--output", "-o", help="The .csv or .parquet file to write.")]
 
@@ -17,28 +17,44 @@ def score(
     data: Data,
     output: Output,
     threshold: Annotated[float | None, Option(help="Default: the model's own.")] = None,
+    report: Annotated[
+        bool, Option("--report", help="Also write an analysis, as OUTPUT-report.html.")
+    ] = False,
+    tag_column: Annotated[
+        list[str] | None, Option(help="A further category to carry and analyse. May be repeated.")
+    ] = None,
     device: Device = "auto",
 ) -> None:
     """Score a file: one row out for each row in, in the same order."""
     from latentwatch.files import check_output, read_files, write_file
     from latentwatch.model import Model
-    from latentwatch.tables import meta_columns
+    from latentwatch.tables import meta_columns, require_columns
     from latentwatch_cli import terminal
 
     check_output(output)
     keep_input(output, model, *data)
+    if report:
+        with train_extra():
+            from latentwatch_training.report.scored import write_score_report
     loaded = Model.load(model, device)
     table = read_files(data)
+    require_columns(table, tag_column or [])
+    meta = meta_columns(table, loaded.manifest) | {tag: table[tag] for tag in tag_column or []}
     scores = loaded.score(table, threshold)
     results = scores.to_polars()
-    known = meta_columns(table, loaded.manifest).values()
-    carried = list({c.name: None for c in known if c.name not in results.columns})
-    write_file(table.select(carried).hstack(results) if carried else results, output)
+    carried = {column.name: column for column in meta.values() if column.name not in results}
+    write_file(results.select(*carried.values(), *results.columns), output)
     terminal.show_rejected(scores.rejected)
+    written = str(output)
+    if report:
+        page = output.with_name(f"{output.stem}-report.html")
+        groups = {column.name: column for key, column in meta.items() if key not in ("time", "id")}
+        write_score_report(page, loaded, table, scores, meta.get("time"), groups)
+        written += f" and {page}"
     terminal.out.print(
         f"Scored {len(scores) - len(scores.rejected):,} rows on {loaded.runtime.device}; "
         f"{scores.is_anomaly.sum():,} are above the threshold of {scores.threshold:.4g}. "
-        f"Wrote {output}"
+        f"Wrote {written}"
     )
 
 
@@ -90,6 +106,37 @@ def _inspect_data(path: Path, as_json: bool) -> None:
     terminal.show_table(["Sensor", "Readings", "Min", "Max"], rows, left=[0])
     if found.skipped:
         terminal.show_table(["Not a sensor", "Why"], list(found.skipped.items()), left=[0, 1])
+
+
+def sessions(
+    data: Data,
+    output: Output,
+    asset_column: Annotated[str, Option(help="Says whose session it is.")] = "asset",
+    start_column: Annotated[str, Option(help="ISO 8601 or Unix time.")] = "start",
+    end_column: Annotated[str, Option(help="ISO 8601 or Unix time.")] = "end",
+    keep: Annotated[
+        list[str] | None, Option(help="A category to carry, such as the client. May be repeated.")
+    ] = None,
+    time_zone: Annotated[
+        str | None, Option(help="Whose midnight ends a day. Default: as written, or else UTC.")
+    ] = None,
+) -> None:
+    """Reduce a log of sessions to four features for each asset and day."""
+    from latentwatch.files import check_output, write_file
+    from latentwatch.sessions import daily_features
+
+    check_output(output)
+    keep_input(output, *data)
+    days = daily_features(
+        data,
+        asset_column=asset_column,
+        start_column=start_column,
+        end_column=end_column,
+        keep=keep or (),
+        time_zone=time_zone,
+    )
+    write_file(days, output)
+    print(f"Wrote {len(days):,} days of {days['asset'].n_unique():,} assets to {output}")
 
 
 def simulate(

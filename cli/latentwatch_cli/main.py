@@ -19,6 +19,7 @@ for command in (
     train.train,
     files.score,
     files.inspect,
+    files.sessions,
     files.simulate,
     serve.serve,
     remote.send,

@@ -58,14 +58,16 @@ def train(
     seed: Annotated[int, Option(help="The same seed gives the same model.")] = 0,
     device: Device = "auto",
 ) -> None:
-    """Learn what normal records look like, and write the model."""
+    """Learn what normal records look like, and write the model, with a report beside it."""
     from latentwatch.files import read_files
     from latentwatch_cli import terminal
     from latentwatch_training.recipe import Recipe
 
     if output.suffix.lower() != ".onnx":
         raise LatentwatchError(f"the model's name must end in .onnx, unlike {output}")
+    report = output.with_suffix(".html")
     keep_input(output, *data)
+    keep_input(report, *data)
     recipe = Recipe(
         time_column=time_column,
         asset_column=asset_column,
@@ -91,10 +93,22 @@ def train(
     )
     table = read_files(data)
     with train_extra():
+        from latentwatch_training.layers import influence
+        from latentwatch_training.report.training import write_training_report
         from latentwatch_training.study import run_study
+        from latentwatch_training.verdict import give_verdict
 
     with terminal.progress() as advance:
         study = run_study(table, recipe, advance)
     study.model.save(output)
     terminal.show_model(study.model.manifest, [trial.point for trial in study.pca])
-    terminal.out.print(f"Wrote {output}")
+    if study.grid:
+        spans = ", ".join(f"{name} {span:.4f}" for name, span in influence(study.grid).items())
+        hidden = ",".join(map(str, study.recipe.layers))
+        terminal.out.print(f"How far each choice moves the AUC: {spans}. Chose hidden {hidden}.")
+    verdict = give_verdict(study)
+    terminal.out.print(f"\n{verdict.headline}", style="bold")
+    for finding in verdict.findings:
+        terminal.out.print(f"- {finding}")
+    write_training_report(study, report)
+    terminal.out.print(f"\nWrote {output} and {report}")

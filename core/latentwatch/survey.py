@@ -10,16 +10,17 @@ import numpy as np
 import polars as pl
 
 from latentwatch.batch import MAX_NAME_LENGTH
-from latentwatch.errors import LatentwatchError, listing
 from latentwatch.manifest import Columns
-from latentwatch.tables import numbers
+from latentwatch.sessions import FEATURES
+from latentwatch.tables import numbers, require_columns
+from latentwatch.times import YEAR_FIRST
 
 _TIME_NAMES = ("time", "timestamp", "datetime", "date_time", "date time", "date")
 _LABEL_NAME = re.compile(
     r"(is[_ ]?)?(anomaly|anomalous|outlier|label|class|faulty?|failure|change_?point)s?",
     re.IGNORECASE,
 )
-_YEAR_FIRST = r"^\s*\d{4}[-/]\d\d?[-/]\d\d?"
+_IDENTIFIER = re.compile(r"([a-z]I[dD]|[_ ](id|Id|ID))$")
 _FEWEST_TO_COUNT = 20  # rows; fewer steps of one may well be readings
 
 
@@ -51,14 +52,13 @@ def survey(
     tag_columns: Sequence[str] = (),
     ignore: Sequence[str] = (),
 ) -> Survey:
+    if table.columns[:6] == ["time", "asset", *FEATURES]:  # the rest is what `sessions` kept
+        kept = [name for name in table.columns[6:] if name not in (label_column, *ignore)]
+        tag_columns = [*tag_columns, *kept]
     named = dict.fromkeys(ignore, "ignored, as asked") | dict.fromkeys(tag_columns, "a tag")
     given = {time_column: "the time", asset_column: "the asset", label_column: "the label"}
     named |= {name: role for name, role in given.items() if name is not None}
-    if unknown := [name for name in named if name not in table.columns]:
-        raise LatentwatchError(
-            f"the data has no column {listing(unknown)}; "
-            f"its columns are {listing(table.columns, 12)}"
-        )
+    require_columns(table, named)
 
     free = [table[name] for name in table.columns if name not in named]
     time_column = time_column or _find_time(free)
@@ -83,22 +83,6 @@ def survey(
     return Survey(len(table), columns, label_column, sensors, named | guessed, tuple(guessed))
 
 
-def read_times(column: pl.Series) -> pl.Series | None:
-    """Times as datetimes or numbers; None if they are spelled in a way that could be misread."""
-    if column.dtype.is_temporal() or column.dtype.is_numeric():
-        return column
-    if column.dtype != pl.String:
-        return None
-    text = column.str.strip_chars().replace("", None)
-    times = text.cast(pl.Float64, strict=False)
-    if times.null_count() > text.null_count() and text.str.contains(_YEAR_FIRST).all():
-        try:
-            times = text.str.to_datetime(time_zone="UTC", strict=False)
-        except pl.exceptions.ComputeError:
-            return None
-    return times if times.null_count() == text.null_count() < len(text) else None
-
-
 def _find_time(columns: Sequence[pl.Series]) -> str | None:
     by_name = {column.name.lower(): column.name for column in columns}
     if name := next((by_name[name] for name in _TIME_NAMES if name in by_name), None):
@@ -110,7 +94,7 @@ def _holds_dates(column: pl.Series) -> bool:
     if column.dtype != pl.String:
         return column.dtype in (pl.Datetime, pl.Date)
     sample = column.head(100).drop_nulls()
-    return len(sample) > 0 and sample.str.contains(_YEAR_FIRST).all()
+    return len(sample) > 0 and sample.str.contains(YEAR_FIRST).all()
 
 
 def _examine(column: pl.Series) -> Sensor | str:
@@ -125,6 +109,8 @@ def _examine(column: pl.Series) -> Sensor | str:
         return f"mostly empty: {len(finite):,} of {len(column):,} rows hold a number"
     if _LABEL_NAME.fullmatch(column.name) and np.all(finite == finite.round()):
         return "looks like a label; with --label-column, the rows it marks stay out of training"
+    if _IDENTIFIER.search(column.name) and np.all(finite == finite.round()):
+        return "looks like an identifier; name it with --asset-column or --tag-column to keep it"
     if len(finite) >= _FEWEST_TO_COUNT and np.all(np.diff(finite) == 1):
         return "counts the rows"
     if len(column.name) > MAX_NAME_LENGTH:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,14 +66,18 @@ def numbers(column: pl.Series) -> tuple[pl.Series, pl.Series]:
     return values.fill_null(np.nan), values.is_null() & column.is_not_null()
 
 
+def require_columns(table: pl.DataFrame, names: Iterable[str]) -> None:
+    present = set(table.columns)
+    if absent := [name for name in names if name not in present]:
+        raise LatentwatchError(
+            f"the data has no column {listing(absent)}; "
+            f"its columns are {listing(table.columns, 15)}"
+        )
+
+
 def readings(table: pl.DataFrame, sensors: Sequence[str]) -> Batch:
     """The sensors of a table as a batch, without its meta columns."""
-    present = set(table.columns)
-    if absent := [sensor for sensor in sensors if sensor not in present]:
-        raise LatentwatchError(
-            f"the data has no column {listing(absent)}, which the model needs; "
-            f"its columns are {listing(table.columns)}"
-        )
+    require_columns(table, sensors)
     columns, worded = [], {}
     for sensor in reversed(sensors):  # the first text in a row is the one named
         values, is_text = numbers(table[sensor])

@@ -19,9 +19,10 @@ def blocks_of(data, recipe):
 
 def chosen(*curve):
     trials = [
-        Trial(SweepPoint(size, *aucs), None, None, None) for size, aucs in enumerate(curve, 1)
+        Trial(SweepPoint(size, *aucs), None, None, ([0, 1], [1, 1]))
+        for size, aucs in enumerate(curve, 1)
     ]
-    return choose(trials).point.bottleneck
+    return choose(trials, 10).point.bottleneck
 
 
 def test_the_smallest_size_near_the_best_is_chosen():
@@ -43,7 +44,7 @@ def test_the_fine_round_finds_a_size_that_the_coarse_one_skips():
     blocks = blocks_of(data + random.normal(0, 0.1, data.shape), recipe)
     trials = sweep_autoencoder(blocks, recipe, lambda *_: None)
     assert [trial.point.bottleneck for trial in trials] == [1, 2, 3, 4, 5, 6, 8, 11]
-    assert choose(trials).point.bottleneck == 5
+    assert choose(trials, 12).point.bottleneck == 5
 
 
 def test_training_stops_early_once_validation_stops_improving():

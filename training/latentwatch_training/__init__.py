@@ -1,6 +1,7 @@
 """Train an autoencoder whose bottleneck is chosen by ROC AUC against permuted data."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from latentwatch import Model
@@ -18,4 +19,8 @@ def train(data: object, *, report: str | os.PathLike[str] | None = None, **optio
     from latentwatch_training.study import run_study  # reports on scores need no torch
 
     study = run_study(data, Recipe(**options))
+    if report:
+        from latentwatch_training.report.training import write_training_report
+
+        write_training_report(study, Path(report))
     return study.model

@@ -16,7 +16,7 @@ BATCH_ROWS = 128
 PEAK_LEARNING_RATE = 5e-3
 CHECKS = 40  # looks at the validation block within the budget of steps
 PATIENCE = 10  # checks in which no size improves, before training stops
-CHECK_VALUES = 100_000  # the most of the validation block that a check reads
+CHECK_ROWS, CHECK_VALUES = 1000, 150_000  # the most of the validation block that a check reads
 
 Weights = dict[str, Tensor]
 
@@ -37,7 +37,8 @@ def fit(
     device = torch.device(recipe.device)
     calibration = torch.from_numpy(blocks.calibration).to(device)
     sensors = calibration.shape[1]
-    validation = torch.from_numpy(blocks.validation[: max(200, CHECK_VALUES // sensors)]).to(device)
+    checked = blocks.validation[: min(CHECK_ROWS, max(100, CHECK_VALUES // sensors))]
+    validation = torch.from_numpy(checked).to(device)
     clamp = Clamp(calibration)
     networks = [_seeded(sensors, size, recipe).to(device) for size in sizes]
     widest = networks[int(np.argmax(sizes))]

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from latentwatch.batch import Floats
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.survey import Survey, read_times, survey
+from latentwatch.survey import Survey, survey
 from latentwatch.tables import numbers, readings
+from latentwatch.times import read_times
 from latentwatch_training.recipe import Recipe
 
 FEWEST_ROWS = 30

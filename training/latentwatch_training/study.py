@@ -15,6 +15,7 @@ from latentwatch.model import Model
 from latentwatch.tables import as_table
 from latentwatch_training import export
 from latentwatch_training.blocks import Blocks, make_blocks
+from latentwatch_training.layers import Grid, best_layers, sweep_layers
 from latentwatch_training.recipe import Recipe
 from latentwatch_training.rows import Rows, select_rows
 from latentwatch_training.sweep import Progress, Trial, choose, sweep_autoencoder, sweep_pca
@@ -33,7 +34,8 @@ class Study:
     trials: list[Trial]
     pca: list[Trial]
     chosen: Trial
-    held_out_scores: Floats
+    grid: Grid | None  # if the hidden layers were swept
+    scores: dict[str, Floats]  # of each block, by the model itself
 
 
 def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None) -> Study:
@@ -48,7 +50,12 @@ def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None
             trials = pca = sweep_pca(blocks, recipe, recipe.bottleneck)
         else:
             trials, pca = sweep_autoencoder(blocks, recipe, progress), sweep_pca(blocks, recipe)
-        chosen = choose(trials)
+        chosen = choose(trials, len(blocks.centre))
+        grid = sweep_layers(blocks, recipe, trials, progress) if recipe.sweep_hidden else None
+        if grid and (layers := best_layers(grid, chosen.point.bottleneck)) != recipe.layers:
+            recipe = replace(recipe, hidden=layers)
+            trials = sweep_autoencoder(blocks, recipe, progress)
+            chosen = choose(trials, len(blocks.centre))
         progress("Exporting to ONNX", 0)
         scorer = export.Scorer(chosen.network, blocks.centre, blocks.scale, recipe.loss).cpu()
         graph = export.to_graph(scorer)
@@ -62,7 +69,14 @@ def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None
     threshold = calibration.threshold(recipe.false_alarm_rate)
     manifest = msgspec.structs.replace(manifest, calibration=calibration, threshold=threshold)
     progress("Exporting to ONNX", 1)
-    return Study(export.to_model(graph, manifest), recipe, rows, trials, pca, chosen, scores)
+    model = export.to_model(graph, manifest)
+    faulty = {"permuted": blocks.permuted[: len(scores)], "labelled anomalies": blocks.anomalies}
+    by_block = {"validation": scores} | {
+        name: model.errors(blocks.centre + blocks.scale * block)
+        for name, block in faulty.items()
+        if len(block)
+    }
+    return Study(model, recipe, rows, trials, pca, chosen, grid, by_block)
 
 
 def _use_cuda(recipe: Recipe) -> bool:

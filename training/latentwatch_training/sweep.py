@@ -26,12 +26,16 @@ FINE_SIZES = 5  # the most that one fine round adds
 # The full permutation is soon too easy: every size nears AUC 1, and chance sets the ratio.
 # Permuting one column stays hard, so there a size that is one too small stands out.
 FACTOR = np.array([1.5, 1.15])  # on the permuted block, and on the one-column block
-SLACK = np.array([0.002, 0.005])
+SLACK = np.array([0.002, 0.015])
 # Where every AUC is low a ratio is too kind, so at most this much of the lead over chance may go.
 LEAD_GIVEN_UP = 0.05
+# A size that must tear the data to fit it can have a fine AUC, yet score the rows along the tear
+# so high that a real threshold catches little. So it must also keep up where false alarms are rare.
+RARE_ALARMS = np.linspace(0, 0.02, 21)
+DETECTION_KEPT, DETECTION_SLACK = 0.85, 0.03
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
     point: SweepPoint
     network: nn.Module
@@ -73,13 +77,16 @@ def sweep_pca(blocks: Blocks, recipe: Recipe, sizes: Sequence[int] = ()) -> list
     return _search(lambda some: list(map(try_size, some)), sizes, sensors - 1)
 
 
-def choose(trials: Sequence[Trial]) -> Trial:
-    """The smallest size that is as good as the best, on both faulty blocks."""
+def choose(trials: Sequence[Trial], sensors: int) -> Trial:
+    """The smallest size that is as good as the best. One that can copy its input comes last."""
+    trials = [trial for trial in trials if trial.point.bottleneck < sensors] or trials
     miss = 1 - np.array([(trial.point.auc, trial.point.one_column_auc) for trial in trials])
     best = miss.min(axis=0)
     allowed = np.minimum(FACTOR * best, best + LEAD_GIVEN_UP * np.abs(0.5 - best)) + SLACK
-    excess = (miss / allowed).max(axis=1)
-    # Should no size be near the best on both blocks, the one that comes closest wins.
+    detection = np.array([np.interp(RARE_ALARMS, *trial.roc).mean() for trial in trials])
+    shortfall = DETECTION_KEPT * detection.max() / (detection + DETECTION_SLACK)
+    excess = np.maximum((miss / allowed).max(axis=1), shortfall)
+    # Should no size pass every test, the one that comes closest wins.
     good = [trial for trial, x in zip(trials, excess, strict=True) if x <= max(1, excess.min())]
     return min(good, key=lambda trial: trial.point.bottleneck)
 
@@ -92,7 +99,7 @@ def _search(
     sizes = sorted(set(given)) or _coarse(largest)
     while sizes:
         trials = sorted(trials + try_sizes(sizes), key=lambda trial: trial.point.bottleneck)
-        chosen = choose(trials).point.bottleneck
+        chosen = choose(trials, largest + 1).point.bottleneck
         below = max((t.point.bottleneck for t in trials if t.point.bottleneck < chosen), default=0)
         spread = set(np.linspace(below, chosen, FINE_SIZES + 2).round().astype(int).tolist())
         sizes = [] if given else sorted(spread - {below, chosen})

@@ -1,0 +1,1 @@
+"""Self-contained HTML reports: one on a training run, one on a scored file."""

@@ -1,0 +1,47 @@
+"""The histogram of scores on logarithmic axes, which both reports show."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from latentwatch.batch import Floats
+from latentwatch_training.report.page import BLUE, GREEN, INK, ORANGE, Figure, figure
+
+BINS = 80
+
+
+def score_range(scores: Floats, threshold: float) -> tuple[float, float]:
+    """Wide enough for the threshold, and not stretched by a stray zero or a broken reading."""
+    low = max(float(np.quantile(scores, 0.001)), 1e-12)
+    middle = threshold or low
+    return min(low, middle / 2), max(min(float(scores.max()), middle * 1e6), middle * 2)
+
+
+def score_histogram(groups: Mapping[str, Floats], threshold: float) -> Figure:
+    low, high = score_range(np.concatenate(list(groups.values())), threshold)
+    edges = np.geomspace(low, high, BINS + 1)
+    traces = []
+    for (name, scores), colour in zip(groups.items(), (BLUE, ORANGE, GREEN), strict=False):
+        counts = np.histogram(scores.clip(low, high), edges)[0]
+        traces.append(steps(name, edges, np.maximum(counts, 0.5), colour))
+    top = max(trace["y"].max() for trace in traces)
+    traces.append(threshold_line(threshold, x=[threshold] * 2, y=[0.5, top * 2]))
+    rows = {"title": "Rows", "type": "log", "range": [-0.2, np.log10(top * 2)], "dtick": 1}
+    return figure(traces, {"title": "Score", "type": "log", "dtick": 1}, rows)
+
+
+def steps(name: str, edges: Floats, heights: Floats, colour: str) -> Figure:
+    return {
+        "name": name,
+        "x": edges,
+        "y": np.append(heights, heights[-1]),
+        "mode": "lines",
+        "line": {"shape": "hv", "color": colour, "width": 1.5},
+        "fill": "tozeroy",
+        "fillcolor": colour + "33",
+    }
+
+
+def threshold_line(threshold: float, **ends: object) -> Figure:
+    line = {"color": INK, "dash": "dash", "width": 1.5}
+    return {"name": f"threshold {threshold:.3g}", "mode": "lines", "line": line, **ends}

@@ -1,0 +1,135 @@
+"""The report on a training run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from latentwatch_training.layers import Grid, influence
+from latentwatch_training.report.histogram import score_histogram
+from latentwatch_training.report.page import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    Figure,
+    figure,
+    write_page,
+)
+from latentwatch_training.study import Study
+from latentwatch_training.sweep import Trial
+from latentwatch_training.verdict import give_verdict
+
+
+def write_training_report(study: Study, path: Path) -> None:
+    manifest = study.model.manifest
+    figures = {
+        "auc": _auc_by_size(study),
+        "roc": _roc_curves(study),
+        "histogram": score_histogram(study.scores, manifest.threshold),
+    }
+    if study.chosen.history:
+        figures["training"] = _training_curves(study)
+    if study.grid:
+        figures["layers"] = _layers(study.grid)
+    write_page(
+        path,
+        "training.html",
+        title=path.stem,
+        study=study,
+        manifest=manifest,
+        verdict=give_verdict(study),
+        pca={trial.point.bottleneck: trial.point for trial in study.pca},
+        influence=influence(study.grid) if study.grid else {},
+        figures=figures,
+    )
+
+
+def _curve(name: str, trials: Sequence[Trial], field: str, **line: object) -> Figure:
+    return {
+        "name": name,
+        "x": [trial.point.bottleneck for trial in trials],
+        "y": [getattr(trial.point, field) for trial in trials],
+        "mode": "lines+markers",
+        "marker": {"size": 5},
+        "line": line,
+    }
+
+
+def _size_axis(trials: Sequence[Trial]) -> Figure:
+    sizes = sorted({trial.point.bottleneck for trial in trials})
+    ticks = [
+        size for size in sizes if len(sizes) <= 8 or size & (size - 1) == 0 or size == sizes[-1]
+    ]
+    return {"title": "Bottleneck size", "type": "log", "tickvals": ticks}
+
+
+def _auc_by_size(study: Study) -> Figure:
+    own, chosen = ("PCA" if study.recipe.network == "pca" else "autoencoder"), study.chosen.point
+    traces = [
+        _curve(own, study.trials, "auc", color=BLUE, width=2.5),
+        _curve(f"{own}, one column", study.trials, "one_column_auc", color=BLUE, dash="dot"),
+    ]
+    if own != "PCA":
+        traces += [
+            _curve("PCA", study.pca, "auc", color=GREY),
+            _curve("PCA, one column", study.pca, "one_column_auc", color=GREY, dash="dot"),
+        ]
+    if chosen.labelled_auc is not None:
+        traces.append(_curve("labelled anomalies", study.trials, "labelled_auc", color=GREEN))
+    ring = {"size": 16, "color": ORANGE, "symbol": "circle-open", "line": {"width": 3}}
+    mark = {"x": [chosen.bottleneck], "y": [chosen.auc], "mode": "markers", "marker": ring}
+    traces.append({"name": f"chosen: {chosen.bottleneck}", **mark})
+    return figure(traces, _size_axis([*study.trials, *study.pca]), {"title": "AUC"})
+
+
+def _neighbours(study: Study) -> list[tuple[Trial, str]]:
+    """The chosen size, the one before it, and the two ends: more curves would be a tangle."""
+    at = study.trials.index(study.chosen)
+    colours = {0: GREY, len(study.trials) - 1: GREEN, max(at - 1, 0): BLUE, at: ORANGE}
+    return [(study.trials[place], colours[place]) for place in sorted(colours)]
+
+
+def _name(trial: Trial, study: Study) -> str:
+    return f"size {trial.point.bottleneck}" + " (chosen)" * (trial is study.chosen)
+
+
+def _roc_curves(study: Study) -> Figure:
+    def trace(name: str, trial: Trial, **line: object) -> Figure:
+        x, y = np.round(trial.roc, 5)
+        return {"name": name, "x": x, "y": y, "mode": "lines", "line": line}
+
+    traces = [
+        trace(_name(trial, study), trial, color=colour) for trial, colour in _neighbours(study)
+    ]
+    if study.recipe.network != "pca":
+        best = max(study.pca, key=lambda trial: round(trial.point.auc, 4))
+        traces.append(
+            trace(f"PCA, size {best.point.bottleneck}", best, color=INK, dash="dot", width=1)
+        )
+    x = {"title": "Normal rows flagged", "tickformat": ".0%"}
+    return figure(traces, x, {"title": "Permuted rows flagged", "tickformat": ".0%"})
+
+
+def _training_curves(study: Study) -> Figure:
+    traces: list[Figure] = []
+    for trial, colour in _neighbours(study):
+        assert trial.history
+        shared = {"x": trial.history.steps, "mode": "lines", "legendgroup": colour}
+        shared["name"] = _name(trial, study)
+        dotted = {"color": colour, "dash": "dot", "width": 1}
+        traces += [
+            {"y": trial.history.validation, "line": {"color": colour}, **shared},
+            {"y": trial.history.calibration, "line": dotted, "showlegend": False, **shared},
+        ]
+    return figure(traces, {"title": "Step"}, {"title": "Mean reconstruction error", "type": "log"})
+
+
+def _layers(grid: Grid) -> Figure:
+    styles = [(c, dash) for c in (GREEN, BLUE, ORANGE) for dash in ("dot", "solid", "dash")]
+    traces = [
+        _curve(",".join(map(str, layers)), trials, "auc", color=colour, dash=dash)
+        for (layers, trials), (colour, dash) in zip(grid.items(), styles, strict=True)
+    ]
+    return figure(traces, _size_axis(next(iter(grid.values()))), {"title": "AUC"})
