@@ -91,9 +91,7 @@ def main():
     parser.add_argument("--seconds", type=int, default=5)
     parser.add_argument("--models", type=Path, help="a folder that keeps the trained models")
     options = parser.parse_args()
-    print(
-        "| Workload | Records a second | Peer | Its records a second | Ratio |\n|---|--:|---|--:|--:|"
-    )
+    print("| Workload | Records a second | Peer | The peer's | Ratio |\n|---|--:|---|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         model = workload.trained(options.models or Path(folder))
         with (

@@ -1,0 +1,5 @@
+# Scales on the backlog. Needs KEDA, and a Prometheus that scrapes the pods.
+resources: [../base, scaled-object.yaml]
+patches:
+  - target: {kind: Deployment}
+    patch: '[{"op": "remove", "path": "/spec/replicas"}]'

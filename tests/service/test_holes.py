@@ -1,0 +1,219 @@
+"""Ways in which a simpler design loses or repeats records."""
+
+import asyncio
+import json
+import signal
+from contextlib import asynccontextmanager
+
+import pytest
+
+from latentwatch_service import connection
+from latentwatch_service.detector import Detector
+from latentwatch_service.entries import read_entries
+from latentwatch_service.store import Store
+from latentwatch_service.verdicts import judge
+from tests.proxy import Proxy
+from tests.records import FAULTY, HEALTHY, numbered
+from tests.rig import RedisServer, Service, bodies, wait_for
+
+
+class Hand:
+    """A worker whose steps the test takes one at a time."""
+
+    def __init__(self, detector):
+        self.detector, self.store, self.keys = detector, detector.store, detector.store.keys
+
+    async def read(self):
+        cursor, self.active = await self.store.claim(0), self.detector.active
+        self.intake = read_entries(
+            await self.store.read(0, cursor, 10), self.active.reader, 0, cursor
+        )
+
+    async def commit(self):
+        model = self.active.model
+        verdicts = judge(
+            self.intake, model.score_batch(self.intake.batch, self.active.threshold), model
+        )
+        revision = self.active.settings.revision
+        return (await self.store.commit(self.intake, verdicts, revision, 2**20, True)).outcome
+
+
+@pytest.fixture
+def hands(redis, name, model):
+    @asynccontextmanager
+    async def two():
+        async with connection.connect(redis.url) as client:
+            pair = [Hand(Detector(name, model, Store(client, name, who))) for who in "ab"]
+            for hand in pair:
+                await hand.detector.enrol(None)
+            redis.client.xadd(pair[0].keys.records(0), FAULTY)
+            yield pair
+
+    async def play(scene):
+        async with two() as (a, b):
+            await scene(a, b)
+
+    return lambda scene: asyncio.run(play(scene))
+
+
+def test_a_commit_counts_once_and_a_deposed_worker_commits_nothing(hands, redis):
+    @hands
+    async def _(a, b):
+        await a.read()
+        assert await b.store.claim(0) is None
+        redis.client.delete(a.keys.lease(0))
+        await b.read()
+        assert await a.commit() == "deposed"
+        assert [await b.commit(), await b.commit()] == ["committed", "moved"]
+        await b.store.release(0)
+        assert await a.commit() == "moved"
+        assert redis.client.xlen(a.keys.anomalies) == 1
+
+
+def test_a_batch_that_outlasts_its_lease_still_commits(hands, redis):
+    @hands
+    async def _(a, b):
+        await a.read()
+        redis.client.delete(a.keys.lease(0))
+        assert await a.commit() == "committed"
+
+
+def test_a_failover_that_rewinds_the_cursor_but_keeps_the_lease_trims_nothing(hands, redis):
+    @hands
+    async def _(a, b):
+        before = {key: redis.client.dump(key) for key in (a.keys.state, a.keys.records(0))}
+        await a.read()
+        await a.commit()
+        redis.client.xadd(a.keys.records(0), HEALTHY)
+        await a.read()
+        for key, content in before.items():
+            redis.client.restore(key, 0, content, replace=True)
+        assert await a.commit() == "moved"
+        assert redis.client.xlen(a.keys.records(0)) == 1
+
+
+def test_a_revision_does_not_repeat_after_a_failover(hands, redis):
+    @hands
+    async def _(a, b):
+        before = redis.client.dump(a.keys.state)
+        await a.detector.change(lambda settings: settings.with_threshold(1), "test")
+        await a.read()
+        redis.client.restore(a.keys.state, 0, before, replace=True)
+        await b.detector.change(lambda settings: settings.with_threshold(2), "test")
+        assert await a.commit() == "resettled"
+
+
+def test_a_commit_that_would_fail_halfway_writes_nothing(hands, redis):
+    @hands
+    async def _(a, b):
+        redis.client.xadd(a.keys.records(0), {"body": "junk"})
+        redis.client.set(a.keys.dead_letters, "not a stream")
+        await a.read()
+        with pytest.raises(connection.RedisError, match="WRONGTYPE"):
+            await a.commit()
+        assert redis.client.xlen(a.keys.anomalies) == 0
+        redis.client.delete(a.keys.dead_letters)
+        assert await a.commit() == "committed"
+        assert redis.client.xlen(a.keys.anomalies) == 1
+
+
+def test_ids_below_the_cursor_are_scored_after_the_stream_is_deleted(redis, name):
+    with Service(redis, name=name) as service:
+        redis.client.xadd(service.key("records"), FAULTY, id="99999999999999-0")
+        service.drained()
+        redis.client.delete(service.key("records"))
+        service.client.send(FAULTY)
+        assert service.drained()["anomalies"] == 2
+
+
+def test_records_that_someone_else_trims_are_counted_and_leave_no_phantom_backlog(redis, name):
+    with Service(redis, name=name) as service:
+        redis.client.set(service.key("lease:0"), "someone else")
+        service.client.send(numbered(HEALTHY, 50))
+        redis.client.xadd(service.key("records"), HEALTHY)
+        assert service.status()["backlog"] == 51
+        redis.client.xtrim(service.key("records"), 0, approximate=False)
+        redis.client.delete(service.key("lease:0"))
+        wait_for(lambda: service.status()["lost"] == 51)
+        service.client.send(FAULTY)
+        assert service.drained()["records_scored"] == 1
+        assert "trimmed or deleted by someone else" in service.log
+        assert service.metric("records_lost_total") == 51
+
+
+def test_a_full_redis_refuses_records_but_still_scores_and_takes_a_threshold():
+    with RedisServer('save ""') as redis, Service(redis) as service:
+        redis.client.set(service.key("lease:0"), "someone else")
+        service.client.send(numbered(FAULTY, 5))
+        redis.client.config_set("maxmemory", 1)
+        refused = service.post("/v1/records", FAULTY, headers={"Idempotency-Key": "k"})
+        assert refused.status_code == 503
+        assert service.client.set_threshold(0.75) == 0.75
+        redis.client.delete(service.key("lease:0"))
+        assert service.drained()["anomalies"] == 5
+
+        redis.client.config_set("maxmemory", 0)  # the refusal must not have used up the key
+        service.post("/v1/records", FAULTY, headers={"Idempotency-Key": "k"})
+        assert service.drained()["anomalies"] == 6
+
+
+def test_an_alarm_storm_keeps_the_newest_events_within_redis_memory():
+    with RedisServer('save ""', "maxmemory 16mb") as redis, Service(redis) as service:
+        service.client.send(numbered(FAULTY, 50_000))
+        assert service.drained()["anomalies"] == 50_000
+        kept = [event["id"] for event in bodies(redis, service.key("anomalies"))]
+        assert kept == list(range(50_000 - len(kept), 50_000))
+        assert 1e6 < redis.client.memory_usage(service.key("anomalies"), samples=0) < 6e6
+
+
+def test_a_slow_consumer_group_pauses_scoring_then_ingest_and_loses_nothing(redis, name):
+    with Service(redis, "--output-budget", 0.01, "--max-backlog", 100, name=name) as service:
+        anomalies, seen = service.key("anomalies"), []
+        redis.client.xgroup_create(anomalies, "pager", "0", mkstream=True)
+        service.client.send(numbered(FAULTY, 50))
+        service.drained()
+        unacknowledged = redis.client.xreadgroup("pager", "one", {anomalies: ">"})[0][1]
+        service.client.send(numbered(FAULTY, 150)[50:])
+        wait_for(lambda: service.status()["paused_by"] == "pager")
+        assert 'group="pager"} 1' in service.http.get("/metrics").text
+        refused = service.post("/v1/records", FAULTY)
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        assert "'pager'" in refused.json()["detail"]
+        assert redis.client.xlen(anomalies) == 50
+
+        def consume(entries):
+            seen.extend(json.loads(fields[b"body"])["id"] for _, fields in entries)
+            return redis.client.xack(anomalies, "pager", *(entry_id for entry_id, _ in entries))
+
+        consume(unacknowledged)
+        assert service.drained()["paused_by"] is None
+        consume(redis.client.xreadgroup("pager", "one", {anomalies: ">"})[0][1])
+        assert seen == list(range(150))
+
+
+def test_the_client_retries_a_lost_reply_and_nothing_is_stored_twice(redis, name):
+    with Proxy(redis.port) as proxy, Service(proxy, name=name) as service:
+        service.client.send(HEALTHY)
+        proxy.swallow_replies = True
+        assert service.client.send(numbered(FAULTY, 3)).accepted == 3
+        assert service.metric("requests_refused_total") == 1
+        assert service.drained()["anomalies"] == 3
+
+
+def test_dead_letters_can_be_sent_again_once_a_model_can_score_them(redis, name, tmp_path):
+    from latentwatch.simulator import simulate
+    from latentwatch_training import train
+
+    history = simulate(300).drop("temperature", "current", "pressure", "speed")
+    train(history, steps=100).save(tmp_path / "fewer.onnx")
+    with Service(redis, name=name) as service:
+        redis.client.xadd(service.key("records"), {"flow": 50, "vibration": 9, "id": "late"})
+        redis.client.xadd(service.key("records"), {"body": "junk"})
+        assert service.drained()["dead_letters"] == 2
+        assert service.client.resend_dead_letters() == {"resent": 0, "kept": 2}
+        service.stop(signal.SIGTERM)
+    with Service(redis, name=name, model=tmp_path / "fewer.onnx") as service:
+        assert service.client.resend_dead_letters() == {"resent": 1, "kept": 1}
+        service.drained()
+        assert [event["id"] for event in service.client.events()] == ["late"]
+        assert [letter["original"] for letter in service.client.dead_letters()] == ["junk"]

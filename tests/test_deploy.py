@@ -1,0 +1,86 @@
+"""What can be checked of the deployment files with no Docker engine and no cluster."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import httpx
+import pytest
+import yaml
+
+from latentwatch_service import private_redis
+from tests.records import FAULTY
+from tests.rig import ROOT, wait_for
+
+PROMETHEUS = ROOT / "deploy" / "prometheus"
+SECRETS = dict.fromkeys(["REDIS_PASSWORD", "LATENTWATCH_API_TOKEN", "LATENTWATCH_ADMIN_TOKEN"], "x")
+
+
+tool = private_redis.fetch_server
+needs_prometheus = pytest.mark.skipif(
+    not (shutil.which("promtool") or os.environ.get("CI")), reason="Prometheus is not on PATH"
+)
+
+
+@needs_prometheus
+def test_promtool_passes_the_alert_rules():
+    for arguments in (["check", "config", "prometheus.yml"], ["test", "rules", "alerts.test.yml"]):
+        result = subprocess.run(
+            ["promtool", *arguments], cwd=PROMETHEUS, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
+@needs_prometheus
+def test_prometheus_scrapes_every_metric_that_the_deployment_files_use(service, tmp_path):
+    job = {
+        "job_name": "latentwatch",
+        "static_configs": [{"targets": [f"127.0.0.1:{service.port}"]}],
+    }
+    settings = {"global": {"scrape_interval": "200ms"}, "scrape_configs": [job]}
+    (tmp_path / "prometheus.yml").write_text(yaml.dump(settings))
+    files = [path for path in (ROOT / "deploy").rglob("*") if path.is_file()]
+    used = {name for path in files for name in re.findall(r"latentwatch_\w+", path.read_text())}
+    service.client.send(FAULTY)
+    service.drained()
+    address = f"127.0.0.1:{private_redis.free_port()}"
+    server = private_redis.launch(["prometheus", f"--web.listen-address={address}"], tmp_path)
+
+    def scraped():
+        reply = httpx.get(f"http://{address}/api/v1/query", params={"query": '{detector="shared"}'})
+        return reply.is_success and reply.json()["data"]["result"]
+
+    try:
+        values = {one["metric"]["__name__"]: float(one["value"][1]) for one in wait_for(scraped)}
+    finally:
+        private_redis.stop(server)
+    assert used <= values.keys()
+    assert values["latentwatch_anomalies_total"] >= 1
+
+
+@pytest.mark.parametrize("overlay", ["base", "gpu", "autoscale"])
+def test_the_kubernetes_overlays_build(overlay):
+    built = subprocess.check_output(
+        [tool("kustomize", "5.*"), "build", ROOT / "deploy/kubernetes" / overlay]
+    )
+    objects = {one["kind"]: one for one in yaml.safe_load_all(built)}
+    pod = objects["Deployment"]["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    assert pod["securityContext"]["runAsNonRoot"]
+    assert container["readinessProbe"]["httpGet"]["path"] == "/readyz"
+    assert container["image"].endswith(":cuda" if overlay == "gpu" else ":cpu")
+    assert ("nvidia.com/gpu" in container["resources"]["limits"]) == (overlay == "gpu")
+    assert ("ScaledObject" in objects) == (overlay == "autoscale")
+
+
+def test_compose_needs_its_secrets_and_the_override_reserves_a_gpu():
+    files = ["-f", "docker-compose.yml", "-f", "docker-compose.gpu.yml", "--env-file", os.devnull]
+    command = [tool("docker-compose", "2.*"), *files, "config"]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode != 0
+    services = yaml.safe_load(subprocess.check_output(command, cwd=ROOT, env=os.environ | SECRETS))[
+        "services"
+    ]
+    assert services["latentwatch"]["build"]["target"] == "cuda"
+    assert services["latentwatch"]["deploy"]["resources"]["reservations"]["devices"]
+    assert {port["host_ip"] for one in services.values() for port in one["ports"]} == {"127.0.0.1"}
