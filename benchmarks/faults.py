@@ -81,7 +81,7 @@ def fault_run(records, faults, seed):
     """Returns the faults by kind, and the number of events. Raises if anything is amiss."""
     model, seconds = Model.load(PUMPS, "cpu"), records // ASSETS
     plant = simulate(seconds, pumps=ASSETS, faults=example_faults(seconds), seed=seed)
-    batch = to_batch(plant.with_row_index("id"), model.manifest)
+    batch = to_batch(plant.with_row_index("id"), model.manifest, model.manifest.meta)
     thresholds = [model.threshold * factor for factor in (0.5, 1, 2)]
     chance, done = random.Random(seed), Counter()
     settled = []  # (a threshold, the first record that was sent after it was set)

@@ -55,7 +55,9 @@ def shared_service(redis):
 
 @pytest.fixture
 def service(shared_service, redis, model):
-    """One process for many tests: each starts with the model's threshold and no output."""
+    """One process for many tests: each starts with the model's threshold, no output, no history."""
+    for asset in ("", *(f"pump-{number}" for number in range(1, 5))):
+        shared_service.client.reset_asset(asset)
     shared_service.drained()
     redis.client.delete(shared_service.key("anomalies"), shared_service.key("dead-letters"))
     shared_service.client.set_threshold(false_alarm_rate=model.manifest.false_alarm_rate)

@@ -45,7 +45,15 @@ def test_prometheus_scrapes_every_metric_that_the_deployment_files_use(service, 
     service.client.send(FAULTY)
     service.drained()
     address = f"127.0.0.1:{private_redis.free_port()}"
-    server = private_redis.launch(["prometheus", f"--web.listen-address={address}"], tmp_path)
+    server = private_redis.launch(
+        [
+            "prometheus",
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=data",
+            f"--web.listen-address={address}",
+        ],
+        tmp_path,
+    )
 
     def scraped():
         reply = httpx.get(f"http://{address}/api/v1/query", params={"query": '{detector="shared"}'})

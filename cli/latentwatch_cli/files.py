@@ -44,12 +44,12 @@ def score(
     results = scores.to_polars()
     carried = {column.name: column for column in meta.values() if column.name not in results}
     write_file(results.select(*carried.values(), *results.columns), output)
-    terminal.show_rejected(scores.rejected)
+    terminal.show_gaps(scores.rejected, scores.missing)
     written = str(output)
     if report:
         page = output.with_name(f"{output.stem}-report.html")
         groups = {column.name: column for key, column in meta.items() if key not in ("time", "id")}
-        write_score_report(page, loaded, table, scores, meta.get("time"), groups)
+        write_score_report(page, scores, meta.get("time"), groups)
         written += f" and {page}"
     terminal.out.print(
         f"Scored {len(scores) - len(scores.rejected):,} rows on {loaded.runtime.device}; "
@@ -75,7 +75,9 @@ def _inspect_model(path: Path, as_json: bool) -> None:
     model = Model.load(path, "cpu")
     manifest = model.manifest
     if as_json:
-        print(json.dumps({"model": model.id, **msgspec.to_builtins(manifest)}, indent=2))
+        described = msgspec.to_builtins(manifest)
+        del described["whitening"]
+        print(json.dumps({"model": model.id, **described}, indent=2))
         return
     terminal.out.print(
         f"Model {model.id}: a {manifest.network} network, trained on "

@@ -48,7 +48,7 @@ def send(
 
     with _client(url, port, detector, api_token) as client:
         sent = client.send(data)
-    terminal.show_rejected(sent.rejected)
+    terminal.show_gaps(sent.rejected, sent.missing)
     if not sent.accepted:
         raise LatentwatchError("no row was accepted; mend the file and send it again")
     print(f"{sent.accepted:,} records accepted.")

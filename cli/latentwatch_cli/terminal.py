@@ -1,6 +1,7 @@
 """How results look in a terminal. Users' text is never read as markup or as control codes."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
+from latentwatch.errors import listing
 from latentwatch.manifest import Manifest, SweepPoint
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -80,7 +82,15 @@ def show_model(manifest: Manifest, pca: Sequence[SweepPoint] = ()) -> None:
     )
 
 
-def show_rejected(rejected: Mapping[int, str]) -> None:
+def show_gaps(rejected: Mapping[int, str], missing: Mapping[int, Sequence[str]]) -> None:
+    if missing:
+        sensors = Counter(sensor for own in missing.values() for sensor in own)
+        aside.print(
+            f"{sensors.total():,} readings in {len(missing):,} rows hold no number, and are "
+            f"estimated from the others: {listing([name for name, _ in sensors.most_common()])}. "
+            f"The first is in data row {min(missing) + 1:,}.",
+            style="yellow",
+        )
     if rejected:
         first = min(rejected)
         aside.print(

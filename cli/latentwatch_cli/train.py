@@ -23,6 +23,28 @@ def train(
     ignore: Annotated[
         list[str] | None, Option(help="A column to leave out. May be repeated.")
     ] = None,
+    context: Annotated[
+        list[str] | None, Option(help="An input that explains the others and is never blamed.")
+    ] = None,
+    counter: Annotated[
+        list[str] | None, Option(help="A running total, beyond those that are recognised.")
+    ] = None,
+    missing_value: Annotated[
+        list[float] | None, Option(help="A number that stands for no reading, such as -200.")
+    ] = None,
+    start: Annotated[str | None, Option("--from", metavar="TIME", help="Train from here.")] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="Train up to here.")] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="TIME..TIME", help="A period to leave out.")
+    ] = None,
+    first: Annotated[int | None, Option(help="Train on only so many rows of each asset.")] = None,
+    trim: Annotated[bool, Option(help="Leave out rows that look like faults.")] = True,
+    baseline: Annotated[
+        str, Option(metavar="auto|off|4h", help="Judge drifting sensors against their recent past.")
+    ] = "auto",
+    asset_baseline: Annotated[
+        int | None, Option(help="Centre each asset on so many of its own first records.")
+    ] = None,
     bottleneck: Annotated[
         str | None, Option(metavar="1,2,8", help="Sizes to sweep. Default: coarse, then fine.")
     ] = None,
@@ -32,7 +54,8 @@ def train(
     ] = None,
     false_alarm_rate: Annotated[float, Option(help="The share of normal records to flag.")] = 0.001,
     score: Annotated[
-        Literal["auto", "reconstruction"], Option(help="auto takes the best score there is.")
+        Literal["auto", "reconstruction"],
+        Option(help="reconstruction is the papers' method alone."),
     ] = "auto",
     network: Annotated[
         Literal["autoencoder", "pca"], Option(help="What to export.")
@@ -74,6 +97,16 @@ def train(
         label_column=label_column,
         tag_columns=tag_column or (),
         ignore=ignore or (),
+        context=context or (),
+        counters=counter or (),
+        missing_values=missing_value or (),
+        start=start,
+        until=until,
+        exclude=exclude or (),
+        first=first,
+        trim=trim,
+        baseline=baseline,
+        asset_baseline=asset_baseline,
         network=network,
         shape=whole_numbers(shape, "--shape"),
         bottleneck=whole_numbers(bottleneck, "--bottleneck"),

@@ -11,11 +11,12 @@ from latentwatch.errors import LatentwatchError
 
 if TYPE_CHECKING:
     from latentwatch.client import Client
+    from latentwatch.history import History
     from latentwatch.model import Model, Scores
 
-__all__ = ["Client", "LatentwatchError", "Model", "Scores"]
+__all__ = ["Client", "History", "LatentwatchError", "Model", "Scores"]
 
-_HOMES = {"Client": "client", "Model": "model", "Scores": "model"}
+_HOMES = {"Client": "client", "History": "history", "Model": "model", "Scores": "model"}
 
 
 def __getattr__(name: str) -> object:

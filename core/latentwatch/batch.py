@@ -1,5 +1,6 @@
 """Records as columns: the one form in which they move inside latentwatch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, compress
@@ -9,9 +10,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from latentwatch.errors import missing_reason
+from latentwatch.errors import listing
+from latentwatch.manifest import Columns
 
 MAX_NAME_LENGTH = 256
+# Text that stands for a reading, in lower case.
+WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
+    ("", "null", "none", "na", "n/a", "#n/a", "bad", "?", "-", "--", "---"), math.nan
+)
 
 Floats = NDArray[np.float64]
 Scalar = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)] | int | float | bool | None
@@ -19,7 +25,7 @@ Scalar = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)] | int | float 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """A rejected record keeps its row, with NaN in it, so that indices match the input."""
+    """NaN is a missing reading. A rejected record keeps its row, so indices match the input."""
 
     values: Floats  # (records, sensors), in the model's order
     meta: Mapping[str, Sequence[Scalar]]  # asset, time, id and tags: one value a record
@@ -57,18 +63,48 @@ class Batch:
         meta = {key: [column[row] for row in rows] for key, column in self.meta.items()}
         return Batch(self.values[list(rows)], meta)
 
+    def assets(self) -> list[str]:
+        """As text, so that 7 and "7" are one asset. Records with none count as one asset too."""
+        assets = self.meta.get("asset") or [None] * len(self)
+        return [x if type(x) is str else "" if x is None else str(x) for x in assets]
+
+    def missing(self, sensors: Sequence[str]) -> dict[int, list[str]]:
+        """The sensors that each usable record lacks, for those that lack any."""
+        found: dict[int, list[str]] = {}
+        if _has_gaps(self.values):
+            rows, places = np.nonzero(np.isnan(self.values))
+            for row, place in zip(rows.tolist(), places.tolist(), strict=True):
+                if row not in self.rejected:
+                    found.setdefault(row, []).append(sensors[place])
+        return found
+
     def usable(self) -> "Batch":
         if not self.rejected:
             return self
         return self.take([row for row in range(len(self)) if row not in self.rejected])
 
 
-def find_gaps(values: Floats, sensors: Sequence[str]) -> dict[int, str]:
-    """Why each row that holds a NaN cannot be scored."""
-    if not values.size or not np.isnan(values.min()):
-        return {}
-    gaps = np.isnan(values)
-    rows = np.flatnonzero(gaps.any(axis=1))
-    return {
-        row: missing_reason(list(compress(sensors, gaps[row].tolist()))) for row in rows.tolist()
+def screened(
+    values: Floats,
+    meta: Mapping[str, Sequence[Scalar]],
+    columns: Columns,
+    rejected: Mapping[int, str] = {},
+) -> Batch:
+    """Blank the numbers that mean "missing", and reject the records that hold too little."""
+    if columns.missing_values:
+        values = np.where(np.isin(values, columns.missing_values), np.nan, values)
+    if not _has_gaps(values):
+        return Batch(values, meta, rejected)
+    width, gaps = values.shape[1], np.isnan(values)
+    needed = max(2, math.ceil(width / 2))
+    reasons = {
+        row: f"no value for {listing(list(compress(columns.sensors, gaps[row].tolist())))}; "
+        f"a score needs {needed} of the {width} sensors"
+        for row in np.flatnonzero(gaps.sum(axis=1) > width - needed).tolist()
+        if row not in rejected
     }
+    return Batch(values, meta, {**rejected, **reasons})
+
+
+def _has_gaps(values: Floats) -> bool:
+    return values.size > 0 and math.isnan(values.min())

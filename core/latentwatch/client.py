@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 import httpx
 import msgspec
@@ -25,13 +26,13 @@ POLL_SECONDS = 0.1
 _PASSING = (429, 502, 503, 504)
 
 Json = dict[str, Any]
-_Part = tuple[bytes, int, Mapping[int, str]]  # a body, its records, and reasons known already
 
 
 @dataclass(frozen=True)
 class Sent:
     accepted: int
     rejected: dict[int, str]  # the record's index -> the reason
+    missing: dict[int, list[str]]  # the record's index -> the sensors that will be estimated
 
 
 class Client:
@@ -78,7 +79,8 @@ class Client:
     def send(self, records: object) -> Sent:
         """Store a dict, a list of dicts, a frame, an array or a file's rows in the stream."""
         accepted, rejected, start = 0, {}, 0
-        for body, count, known in self._parts(records):
+        missing: dict[int, list[str]] = {}
+        for body, count in self._parts(records):
             try:
                 reply = self._request("POST", "/v1/records", body)
             except LatentwatchError as error:
@@ -89,9 +91,10 @@ class Client:
                 ) from None
             accepted += reply["accepted"]
             for item in reply["rejected"]:
-                rejected[start + item["index"]] = known.get(item["index"], item["reason"])
+                rejected[start + item["index"]] = item["reason"]
+            missing |= {start + item["index"]: item["sensors"] for item in reply.get("missing", ())}
             start += count
-        return Sent(accepted, rejected)
+        return Sent(accepted, rejected, missing)
 
     def events(self, *, last: int | None = None, follow: bool = False) -> Iterator[Json]:
         """The flagged records that Redis holds, oldest first: all, or only the `last` few.
@@ -106,6 +109,10 @@ class Client:
     def resend_dead_letters(self) -> Json:
         return self._request("POST", "/v1/admin/dead-letters/resend")
 
+    def reset_asset(self, asset: object) -> None:
+        """Forget an asset's history and baseline, after an overhaul."""
+        self._request("POST", f"/v1/admin/assets/{quote(str(asset), safe='')}/reset")
+
     def status(self) -> Json:
         return self._request("GET", "/v1/status")
 
@@ -119,7 +126,8 @@ class Client:
         change = {"threshold": threshold, "false_alarm_rate": false_alarm_rate}
         return float(self._request("PUT", "/v1/admin/threshold", _as_json(change))["threshold"])
 
-    def _parts(self, records: object) -> Iterator[_Part]:
+    def _parts(self, records: object) -> Iterator[tuple[bytes, int]]:
+        """Bodies, each with the number of its records."""
         if isinstance(records, Mapping):
             records = [records]
         if isinstance(records, Sequence) and all(isinstance(x, Mapping) for x in records):
@@ -127,15 +135,15 @@ class Client:
             most = max(1, min(JSON_RECORDS, JSON_VALUES // max(widest, 1)))
             for start in range(0, len(records), most):
                 part = records[start : start + most]
-                yield _as_json(list(part)), len(part), {}
+                yield _as_json(list(part)), len(part)
             return
         from latentwatch import tables  # a sender of dicts never pays for polars
 
         columns = msgspec.convert(self.status(), Columns)
         for batch in block.split(
-            tables.to_batch(tables.as_table(records, columns.sensors), columns)
+            tables.to_batch(tables.as_table(records, columns.sensors), columns, columns.meta)
         ):
-            yield block.encode(batch, columns.sensors), len(batch), batch.rejected
+            yield block.encode(batch, columns.sensors), len(batch)
 
     def _entries(self, path: str, last: int | None, follow: bool) -> Iterator[Json]:
         if last is not None and not 0 <= last <= PAGE:

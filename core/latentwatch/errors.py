@@ -18,9 +18,5 @@ def listing(names: Sequence[str], most: int = 5) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
-def missing_reason(sensors: Sequence[str]) -> str:
-    return f"no value for sensor{'s' * (len(sensors) > 1)} {listing(sensors)}"
-
-
 def text_reason(sensor: str, value: object) -> str:
     return f"sensor {sensor!r} holds {reprlib.repr(value)}, which is not a number"

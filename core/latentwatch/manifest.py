@@ -23,6 +23,7 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
     asset_column: str | None = None
     time_column: str | None = None
     tag_columns: tuple[str, ...] = ()
+    missing_values: tuple[float, ...] = ()  # numbers that stand for no reading
 
     @property
     def meta(self) -> dict[str, tuple[str, ...]]:
@@ -49,10 +50,53 @@ class Calibration(msgspec.Struct, frozen=True):
 
     rates: tuple[float, ...]  # ascending
     thresholds: tuple[float, ...]
+    independent_samples: float  # that the held-out scores were worth
 
     def threshold(self, rate: float) -> float:
         check_rate(rate)
         return float(np.interp(np.log(rate), np.log(self.rates), self.thresholds))
+
+
+class AssetBaseline(msgspec.Struct, frozen=True):
+    """Each asset is centred on the mean of its first records. All tuples are by sensor."""
+
+    records: int
+    level: tuple[float, ...]  # of the whole fleet
+    reach: tuple[float, ...]  # how far from there one reading can pull a baseline
+    shrink: tuple[float, ...]  # what is kept of the distance from the level, with no baseline yet
+
+
+class Drift(msgspec.Struct, frozen=True):
+    """Along the directions in which sensors drift, their recent median is taken off."""
+
+    sensors: tuple[str, ...]
+    bucket: int  # records; the baseline is the median of the last few buckets' means
+    seconds: float | None  # the whole window; a longer gap starts the baseline afresh
+    level: tuple[float, ...]
+    spread: tuple[float, ...]
+    directions: tuple[tuple[float, ...], ...]  # orthonormal, in units of `spread`
+    shrink: tuple[float, ...]  # by direction: what is kept of a distance, with no baseline yet
+    weight: float = 1.0  # what is kept of a distance from the baseline
+
+
+class Conditioning(msgspec.Struct, frozen=True, kw_only=True):
+    """What an asset's earlier records take off a record before the network sees it."""
+
+    counters: tuple[str, ...] = ()
+    asset_baseline: AssetBaseline | None = None
+    drift: Drift | None = None
+    max_gap: float | None = None  # seconds; after a longer silence, the last records are stale
+
+
+class Blend(msgspec.Struct, frozen=True):
+    """How the `auto` score weighs its terms. A weight of zero leaves one out."""
+
+    reconstruction: float
+    hotelling: float
+    nearest: float
+    jump: float
+    persistence: float  # of the median of the asset's last scores
+    jump_scale: tuple[float, ...]  # by sensor
 
 
 class Manifest(Columns, frozen=True, kw_only=True):
@@ -63,7 +107,12 @@ class Manifest(Columns, frozen=True, kw_only=True):
     bottleneck: int
     hidden: tuple[int, ...]
     loss: Literal["l2", "l1"]
-    score_kind: Literal["reconstruction"]
+    score_kind: Literal["auto", "reconstruction"]
+    conditioning: Conditioning
+    blend: Blend | None  # None: the score is the reconstruction error
+    context: dict[str, tuple[float, float]]  # inputs that are never blamed, with their ranges
+    residual_scale: tuple[float, ...]  # each sensor's usual residual, in scaled units
+    whitening: bytes  # float32 (sensors, sensors), from scaled units; empty for images
     threshold: float
     false_alarm_rate: float
     calibration: Calibration

@@ -1,40 +1,28 @@
-"""A trained model, and the one function that scores for every interface."""
+"""A trained model, and its verdicts on a set of records."""
 
 import os
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from latentwatch import runtime
-from latentwatch.batch import Batch, Floats, find_gaps
+from latentwatch import blame, runtime
+from latentwatch.batch import Batch, Floats, screened
+from latentwatch.clock import seconds_of
 from latentwatch.disk import replacing
 from latentwatch.errors import LatentwatchError
+from latentwatch.graph import Graph
+from latentwatch.history import History, Ints
 from latentwatch.manifest import CHECKSUM_KEY, Manifest, is_sealed
+from latentwatch.scoring import Part, Scorer, Whence
 
 if TYPE_CHECKING:
     import polars as pl
 
-BROKEN_SCORE = 1e38  # finite in float32, and above every threshold that is allowed
 MAX_THRESHOLD = 1e37
-BROKEN_SPREADS = 1e15  # further than this from its centre, a reading's square may overflow
-TOP_SENSORS = 5
-
-_CPU_VALUES = 65_536  # a part this large stays in the cache
-_CUDA_VALUES = 2**23
-_THREADED_PARTS = 16
-
-
-class SensorShare(msgspec.Struct, gc=False):
-    name: str
-    share: float  # of the reconstruction error
-    value: float
-    expected: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +36,9 @@ class Scores:
     reconstruction_error: Floats
     is_anomaly: NDArray[np.bool_]
     threshold: float
-    rejected: Mapping[int, str]
+    batch: Batch = field(repr=False)
+    parts: list[Part] = field(repr=False)
+    model: "Model" = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.score)
@@ -56,16 +46,43 @@ class Scores:
     def __getitem__(self, column: str) -> NDArray[Any]:
         return self._columns()[column]
 
+    @property
+    def rejected(self) -> Mapping[int, str]:
+        return self.batch.rejected
+
+    @property
+    def missing(self) -> dict[int, list[str]]:
+        """The sensors that were estimated from the others, for the rows that lacked any."""
+        return self.batch.missing(self.model.sensors)
+
+    def top_sensors(self, rows: Sequence[int] | Ints) -> list[list[blame.SensorShare]]:
+        """For each of these rows, the sensors most to blame, largest share first."""
+        if not len(rows):
+            return []
+        rows, model = np.asarray(rows, np.intp), self.model
+        values = self.batch.values[rows]
+        inputs, jumps = blame.gather(self.parts, rows, self.batch.values)
+        return blame.blame(
+            values, inputs, jumps, model.scorer.broken(values), model.graph, model.manifest
+        )
+
     def to_polars(self) -> "pl.DataFrame":
-        """The three columns, null in rejected rows, and the reason under `rejected`."""
+        """The three columns, null in rejected rows; then `top_sensor`, `missing` and `rejected`."""
         import polars as pl
 
-        table = pl.DataFrame(self._columns(), nan_to_null=True)
-        reasons = pl.repeat(None, len(self), dtype=pl.String, eager=True)
-        if rows := sorted(self.rejected):
-            reasons.scatter(rows, [self.rejected[row] for row in rows])
-        judged = pl.when(pl.col("score").is_not_null()).then("is_anomaly")
-        return table.with_columns(judged, rejected=reasons)
+        def sparse(cells: Mapping[int, str]) -> pl.Series:
+            column = pl.repeat(None, len(self), dtype=pl.String, eager=True)
+            rows = sorted(cells)
+            return column.scatter(rows, [cells[row] for row in rows]) if rows else column
+
+        flagged = np.flatnonzero(self.is_anomaly)
+        leaders = [top[0].name for top in self.top_sensors(flagged)]
+        return pl.DataFrame(self._columns(), nan_to_null=True).with_columns(
+            pl.when(pl.col("score").is_not_null()).then("is_anomaly"),
+            top_sensor=sparse(dict(zip(flagged.tolist(), leaders, strict=True))),
+            missing=sparse({row: ", ".join(names) for row, names in self.missing.items()}),
+            rejected=sparse(self.rejected),
+        )
 
     def _columns(self) -> dict[str, NDArray[Any]]:
         return {
@@ -93,15 +110,8 @@ class Model:
         self.content = content
         self.id: str = metadata[CHECKSUM_KEY][:12]
         self.runtime = runtime.move(on_cpu, content, device)
-
-        self._centre = np.array(self.manifest.centre)
-        self._scale = np.array(self.manifest.scale)
-        reach = np.minimum(BROKEN_SPREADS * self._scale, np.finfo(np.float32).max)
-        self._lowest, self._highest = self._centre - reach, self._centre + reach
-        on_cuda = self.runtime.device == "cuda"
-        self._part = max(1, (_CUDA_VALUES if on_cuda else _CPU_VALUES) // len(self.sensors))
-        for rows in (1, 1024):  # warm-up: the first runs allocate, and on CUDA load kernels
-            self.errors(np.tile(self._centre, (rows, 1)))
+        self.graph = Graph(self.runtime, self.manifest)
+        self.scorer = Scorer(self.graph, self.manifest, self.id)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: runtime.DeviceChoice = "auto") -> Self:
@@ -125,76 +135,39 @@ class Model:
     def threshold(self) -> float:
         return self.manifest.threshold
 
-    def score(self, data: object, threshold: float | None = None) -> Scores:
-        """Score a pandas or polars frame or a file by column name, or an array by position."""
+    def score(
+        self, data: object, threshold: float | None = None, history: History | None = None
+    ) -> Scores:
+        """Score a pandas or polars frame or a file by column name, or an array by position.
+
+        Rows are taken in order, each after the earlier ones of its asset. To go on where another
+        call left off, give both the same `history`.
+        """
         from latentwatch import tables  # the service never pays for polars
 
         threshold = self.threshold if threshold is None else check_threshold(threshold)
+        seconds = None
         if isinstance(data, np.ndarray):
-            values = tables.as_matrix(data, self.sensors)
-            batch = Batch(values, {}, find_gaps(values, self.sensors))
+            batch = screened(tables.as_matrix(data, self.sensors), {}, self.manifest)
         else:
-            batch = tables.readings(tables.as_table(data), self.sensors)
-        return self.score_batch(batch, threshold)
-
-    def score_batch(self, batch: Batch, threshold: float) -> Scores:
-        errors = self.errors(batch.values)
-        return Scores(errors, errors, errors > threshold, threshold, batch.rejected)
-
-    def errors(self, values: Floats) -> Floats:
-        """Each row's reconstruction error: NaN with a gap, `BROKEN_SCORE` with a broken reading."""
-        if len(values) <= self._part:
-            return self._errors(values)
-        parts = [values[start : start + self._part] for start in range(0, len(values), self._part)]
-        if len(parts) < _THREADED_PARTS or self.runtime.device == "cuda":
-            return np.concatenate(list(map(self._errors, parts)))
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            return np.concatenate(list(threads.map(self._errors, parts)))
-
-    def blame(self, values: Floats) -> list[list[SensorShare]]:
-        """For each complete row, the sensors with the largest shares of its error."""
-        if not len(values):
-            return []
-        sound = self._sound(values)
-        expected = self._centre + self._scale * self._run(
-            "reconstruction", self._mend(values, sound)
+            table, remembers = tables.as_table(data), self.scorer.has_history
+            batch = tables.to_batch(table, self.manifest, ["asset"] if remembers else [])
+            seconds = tables.seconds(table, self.manifest) if remembers else None
+        return self.score_batch(
+            batch, threshold, History() if history is None else history, seconds
         )
-        residual = np.abs(self._mend(values, sound) - expected) / self._scale
-        error = residual if self.manifest.loss == "l1" else residual**2
-        broken = ~sound.all(axis=1)
-        error[broken] = ~sound[broken]
-        shares = error / np.maximum(error.sum(axis=1, keepdims=True), np.finfo(float).tiny)
-        top = np.argsort(-shares, axis=1)[:, :TOP_SENSORS]
-        names = np.array(self.sensors, object)[top].ravel().tolist()
-        columns = [
-            np.take_along_axis(x, top, 1).ravel().tolist() for x in (shares, values, expected)
-        ]
-        flat, width = list(map(SensorShare, names, *columns)), top.shape[1]
-        return [flat[start : start + width] for start in range(0, len(flat), width)]
 
-    def _errors(self, values: Floats) -> Floats:
-        if not len(values):
-            return np.empty(0)
-        values = np.ascontiguousarray(values)
-        sound = self._sound(values)
-        if sound.all():
-            return self._run("reconstruction_error", values)
-        errors = self._run("reconstruction_error", self._mend(values, sound))
-        errors[~sound.all(axis=1)] = BROKEN_SCORE
-        errors[np.isnan(values).any(axis=1)] = np.nan
-        return errors
-
-    def _sound(self, values: Floats) -> NDArray[np.bool_]:
-        sound: NDArray[np.bool_] = (values > self._lowest) & (values < self._highest)
-        return sound
-
-    def _mend(self, values: Floats, sound: NDArray[np.bool_]) -> Floats:
-        """What NaN and infinity do in the graph differs by device, so they never reach it."""
-        return np.where(sound, values, self._centre)
-
-    def _run(self, output: str, values: Floats) -> Floats:
-        result: Floats = self.runtime.session.run([output], {"values": values})[0].astype(float)
-        return result
+    def score_batch(
+        self, batch: Batch, threshold: float, history: History | None, seconds: Floats | None = None
+    ) -> Scores:
+        """With no `history`, each record stands alone. `seconds` overrides the batch's times."""
+        whence = None
+        if history is not None and self.scorer.has_history:
+            if seconds is None:
+                seconds = seconds_of(batch.meta.get("time") or [None] * len(batch))
+            whence = Whence(history, batch.assets(), seconds)
+        score, error, parts = self.scorer.score(batch, whence)
+        return Scores(score, error, score > threshold, threshold, batch, parts, self)
 
 
 def check_threshold(threshold: float) -> float:

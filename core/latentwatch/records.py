@@ -19,8 +19,8 @@ import numpy as np
 from msgspec.structs import astuple
 from pydantic_core import from_json
 
-from latentwatch.batch import MAX_NAME_LENGTH, Batch, Scalar
-from latentwatch.errors import LatentwatchError, TooLargeError, missing_reason, text_reason
+from latentwatch.batch import MAX_NAME_LENGTH, WORDS, Batch, Scalar, screened
+from latentwatch.errors import LatentwatchError, TooLargeError, text_reason
 from latentwatch.manifest import Columns
 
 MAX_RECORDS = 100_000  # in one request or stream entry
@@ -29,7 +29,6 @@ MAX_CONTAINERS = 5 * MAX_RECORDS  # JSON objects and arrays, which cost far more
 Row = tuple[Any, ...]  # the readings, then a value for each meta name
 
 _NEEDS_ESCAPE = re.compile(r'["\\\x00-\x1f]')
-_WORDS = {"": math.nan, "null": math.nan, "none": math.nan, "true": 1.0, "false": 0.0}
 
 
 @dataclass(slots=True)
@@ -38,7 +37,7 @@ class Rows:
 
     rows: list[Row] = field(default_factory=list)
     rejected: dict[int, str] = field(default_factory=dict)
-    originals: dict[int, object] = field(default_factory=dict)  # of the rejected
+    lenient: bool = False  # whether any came by the lenient path, and so may hold NaN
 
 
 class RecordReader:
@@ -71,7 +70,7 @@ class RecordReader:
         try:
             records = self._decode_clean(body)
         except (ValueError, RecursionError):
-            for record in _checked(_decode_any(body)):
+            for record in _checked(decode_any(body)):
                 self.add_record(to, record)
             return
         if type(records) is list:
@@ -97,16 +96,16 @@ class RecordReader:
         self.add_record(to, dict(zip(text[::2], text[1::2], strict=True)))
 
     def add_record(self, to: Rows, record: object) -> None:
+        to.lenient = True
         try:
             if not isinstance(record, dict):
                 raise LatentwatchError("a record must be a JSON object of sensor names and numbers")
             to.rows.append((*self._read_sensors(record), *self._read_meta(record)))
         except LatentwatchError as error:
-            self.reject(to, record, str(error))
+            self.reject(to, str(error))
 
-    def reject(self, to: Rows, original: object, reason: str) -> None:
+    def reject(self, to: Rows, reason: str) -> None:
         to.rejected[len(to.rows)] = reason
-        to.originals[len(to.rows)] = original
         to.rows.append(self._blank)
 
     def batch(self, read: Rows) -> Batch:
@@ -119,7 +118,10 @@ class RecordReader:
             if fallback and None in column:
                 others = map(fallback[0], rows)
                 meta[key] = [b if a is None else a for a, b in zip(column, others, strict=True)]
-        return Batch(np.ndarray(shape, np.float64, packed, 0, strides), meta, read.rejected)
+        values = np.ndarray(shape, np.float64, packed, 0, strides)
+        if read.lenient or self.columns.missing_values:
+            return screened(values, meta, self.columns, read.rejected)
+        return Batch(values, meta, read.rejected)
 
     def _learn_pairs(self, names: list[bytes]) -> None:
         """Producers repeat one order of fields, so the places of the values are looked up once."""
@@ -130,16 +132,14 @@ class RecordReader:
         self._meta_pairs = [places.get(name) for name in self._names]
 
     def _read_sensors(self, record: Mapping[str, Any]) -> Sequence[float]:
-        readings: Sequence[float]
         try:
-            readings = self._readings.unpack(self._readings.pack(*self._pick_readings(record)))
+            return self._readings.unpack(self._readings.pack(*self._pick_readings(record)))
         except (KeyError, struct.error, OverflowError):
-            readings = [_number(sensor, record.get(sensor)) for sensor in self.sensors]
-        if math.isnan(sum(readings)):
-            pairs = zip(self.sensors, readings, strict=True)
-            if missing := [sensor for sensor, reading in pairs if math.isnan(reading)]:
-                raise LatentwatchError(missing_reason(missing))
-        return readings
+            values = map(record.get, self.sensors)
+            return [
+                value if type(value) is float else _number(sensor, value)
+                for sensor, value in zip(self.sensors, values, strict=True)
+            ]
 
     def _read_meta(self, record: Mapping[str, Any]) -> list[Scalar]:
         values = [record.get(name) for name in self._names]
@@ -154,12 +154,10 @@ class RecordReader:
 def _number(sensor: str, value: object) -> float:
     if value is None:
         return math.nan
-    if isinstance(value, float):
-        return value
     if isinstance(value, str | int):
         text = str(value).strip().lower()  # by way of text, a huge integer becomes infinity
         try:
-            return _WORDS[text] if text in _WORDS else float(text)
+            return WORDS[text] if text in WORDS else float(text)
         except ValueError:
             pass
     raise LatentwatchError(text_reason(sensor, value))
@@ -180,7 +178,7 @@ def _refuse(body: bytes) -> None:
     raise ValueError
 
 
-def _decode_any(body: bytes) -> list[Any]:
+def decode_any(body: bytes) -> list[Any]:
     if body.count(b"{") + body.count(b"[") > MAX_CONTAINERS:
         raise TooLargeError(
             f"the body holds more than {MAX_CONTAINERS:,} JSON objects and arrays; "

@@ -1,6 +1,5 @@
 """Decide what each column of a table is, and say why."""
 
-import math
 import re
 import reprlib
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from latentwatch.batch import MAX_NAME_LENGTH
+from latentwatch.batch import MAX_NAME_LENGTH, Floats
 from latentwatch.manifest import Columns
 from latentwatch.sessions import FEATURES
 from latentwatch.tables import numbers, require_columns
@@ -21,6 +20,7 @@ _LABEL_NAME = re.compile(
     re.IGNORECASE,
 )
 _IDENTIFIER = re.compile(r"([a-z]I[dD]|[_ ](id|Id|ID))$")
+_MOSTLY = 0.95
 _FEWEST_TO_COUNT = 20  # rows; fewer steps of one may well be readings
 
 
@@ -51,6 +51,8 @@ def survey(
     label_column: str | None = None,
     tag_columns: Sequence[str] = (),
     ignore: Sequence[str] = (),
+    missing_values: Sequence[float] = (),
+    keep: Sequence[str] = (),
 ) -> Survey:
     if table.columns[:6] == ["time", "asset", *FEATURES]:  # the rest is what `sessions` kept
         kept = [name for name in table.columns[6:] if name not in (label_column, *ignore)]
@@ -58,7 +60,7 @@ def survey(
     named = dict.fromkeys(ignore, "ignored, as asked") | dict.fromkeys(tag_columns, "a tag")
     given = {time_column: "the time", asset_column: "the asset", label_column: "the label"}
     named |= {name: role for name, role in given.items() if name is not None}
-    require_columns(table, named)
+    require_columns(table, [*named, *keep])
 
     free = [table[name] for name in table.columns if name not in named]
     time_column = time_column or _find_time(free)
@@ -67,7 +69,7 @@ def survey(
     named |= {name: role for name, role in roles.items() if name is not None}
     sensors, guessed = {}, {}
     for column in (column for column in free if column.name not in named):
-        found = _examine(column)
+        found = _examine(column, missing_values, column.name in keep)
         if isinstance(found, Sensor):
             sensors[column.name] = found
         else:
@@ -76,6 +78,7 @@ def survey(
         sensors=tuple(sensors),
         asset_column=asset_column,
         time_column=time_column,
+        missing_values=tuple(map(float, missing_values)),
         tag_columns=tuple(
             t for t in dict.fromkeys(tag_columns) if t not in ("asset", "time", "id")
         ),
@@ -97,22 +100,33 @@ def _holds_dates(column: pl.Series) -> bool:
     return len(sample) > 0 and sample.str.contains(YEAR_FIRST).all()
 
 
-def _examine(column: pl.Series) -> Sensor | str:
+def _examine(column: pl.Series, missing_values: Sequence[float], kept: bool) -> Sensor | str:
     """The column as a sensor, or the reason why it is none."""
     if column.name.lower() in ("id", "asset", "time"):
         return f"the record's {column.name.lower()}"
     values, is_text = numbers(column)
     finite = values.filter(values.is_finite()).to_numpy()
-    if len(finite) < math.ceil(len(column) / 2):
+    finite = finite[~np.isin(finite, missing_values)] if missing_values else finite
+    if 2 * len(finite) < len(column) or not len(finite):
         if is_text.sum() > len(finite):
             return f"text, such as {reprlib.repr(str(column.filter(is_text)[0]))}"
         return f"mostly empty: {len(finite):,} of {len(column):,} rows hold a number"
+    sensor = Sensor(len(finite), float(finite.min()), float(finite.max()))
+    if kept:
+        return sensor
     if _LABEL_NAME.fullmatch(column.name) and np.all(finite == finite.round()):
         return "looks like a label; with --label-column, the rows it marks stay out of training"
     if _IDENTIFIER.search(column.name) and np.all(finite == finite.round()):
         return "looks like an identifier; name it with --asset-column or --tag-column to keep it"
-    if len(finite) >= _FEWEST_TO_COUNT and np.all(np.diff(finite) == 1):
+    if len(finite) >= _FEWEST_TO_COUNT and _counts_rows(finite):
         return "counts the rows"
     if len(column.name) > MAX_NAME_LENGTH:
         return f"its name is over {MAX_NAME_LENGTH} characters long"
-    return Sensor(len(finite), float(finite.min()), float(finite.max()))
+    return sensor
+
+
+def _counts_rows(values: Floats) -> bool:
+    """Whether it nearly always rises by one step, allowing for fresh starts and dropped rows."""
+    steps = np.diff(values)
+    step = np.median(steps)
+    return bool(step > 0 and np.mean(np.isclose(steps, step, rtol=1e-6, atol=0)) >= _MOSTLY)

@@ -2,19 +2,21 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, find_gaps
-from latentwatch.errors import LatentwatchError, listing, text_reason
+from latentwatch.batch import MAX_NAME_LENGTH, WORDS, Batch, Floats, Scalar, screened
+from latentwatch.clock import from_unix, seconds_of
+from latentwatch.errors import LatentwatchError, listing
 from latentwatch.files import read_files
 from latentwatch.manifest import Columns
+from latentwatch.times import read_times
 
-_WORDS = {"": None, "null": None, "none": None, "true": "1", "false": "0"}
+_WORDS = {word: str(value) for word, value in WORDS.items() if not np.isnan(value)} | {"": None}
 
 
 def as_table(data: object, sensors: Sequence[str] | None = None) -> pl.DataFrame:
@@ -75,18 +77,13 @@ def require_columns(table: pl.DataFrame, names: Iterable[str]) -> None:
         )
 
 
-def readings(table: pl.DataFrame, sensors: Sequence[str]) -> Batch:
-    """The sensors of a table as a batch, without its meta columns."""
+def readings(table: pl.DataFrame, sensors: Sequence[str]) -> Floats:
+    """The sensors of a table as a matrix. A cell that holds no number is NaN."""
     require_columns(table, sensors)
-    columns, worded = [], {}
-    for sensor in reversed(sensors):  # the first text in a row is the one named
-        values, is_text = numbers(table[sensor])
-        columns.append(values)
-        if is_text.any():
-            cells = zip(is_text.arg_true(), table[sensor].filter(is_text), strict=True)
-            worded.update({row: text_reason(sensor, cell) for row, cell in cells})
-    matrix = pl.DataFrame(columns[::-1]).to_numpy()
-    return Batch(matrix, {}, find_gaps(matrix, sensors) | worded)
+    part = table.select(pl.nth([table.get_column_index(sensor) for sensor in sensors]))
+    if any(not kind.is_numeric() for kind in part.dtypes):
+        part = pl.DataFrame([numbers(column)[0] for column in part])
+    return part.cast(pl.Float64).to_numpy(order="c")
 
 
 def meta_columns(table: pl.DataFrame, columns: Columns) -> dict[str, pl.Series]:
@@ -96,13 +93,29 @@ def meta_columns(table: pl.DataFrame, columns: Columns) -> dict[str, pl.Series]:
     return {key: table[names[0]] for key, names in found.items() if names}
 
 
-def to_batch(table: pl.DataFrame, columns: Columns) -> Batch:
-    """A table as it is sent: readings, with meta columns as JSON would hold them."""
-    batch = readings(table, columns.sensors)
-    meta: Mapping[str, list[Scalar]] = {
-        key: _scalars(column) for key, column in meta_columns(table, columns).items()
-    }
-    return Batch(batch.values, meta, batch.rejected)
+def meta_scalars(
+    table: pl.DataFrame, columns: Columns, keys: Container[str]
+) -> dict[str, list[Scalar]]:
+    """Some of the meta columns, as JSON would hold them."""
+    return {key: _scalars(x) for key, x in meta_columns(table, columns).items() if key in keys}
+
+
+def to_batch(table: pl.DataFrame, columns: Columns, keys: Container[str]) -> Batch:
+    return screened(readings(table, columns.sensors), meta_scalars(table, columns, keys), columns)
+
+
+def seconds(table: pl.DataFrame, columns: Columns) -> Floats:
+    """Each row's time, as the service would read it from the row."""
+    times = meta_columns(table, columns).get("time")
+    if times is None:
+        return np.full(len(table), np.nan)
+    known = read_times(times)
+    if known is None or not (known.dtype.is_numeric() or known.dtype in (pl.Date, pl.Datetime)):
+        return seconds_of(_as_text(times).to_list())
+    if known.dtype.is_numeric():
+        return from_unix(known.cast(pl.Float64).to_numpy())
+    since_1970: Floats = known.dt.epoch("us").cast(pl.Float64).to_numpy() / 1e6
+    return since_1970
 
 
 def _scalars(column: pl.Series) -> list[Scalar]:

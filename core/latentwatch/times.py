@@ -4,6 +4,7 @@ import reprlib
 
 import polars as pl
 
+from latentwatch.clock import from_unix
 from latentwatch.errors import LatentwatchError
 
 YEAR_FIRST = r"^\s*\d{4}[-/]\d\d?[-/]\d\d?"
@@ -34,7 +35,8 @@ def read_clock(column: pl.Series, time_zone: str | None = None) -> pl.Series:
             "write times as ISO 8601 (2026-01-31 08:00:00) or as Unix time"
         )
     if times.dtype.is_numeric():
-        times = _from_unix(times)
+        micros = pl.Series(from_unix(times.cast(pl.Float64).to_numpy()) * 1e6).round()
+        times = micros.cast(pl.Int64, strict=False).cast(pl.Datetime("us", "UTC"))
     times = (
         times.dt.cast_time_unit("us")
         if times.dtype == pl.Datetime
@@ -50,14 +52,6 @@ def read_clock(column: pl.Series, time_zone: str | None = None) -> pl.Series:
         raise LatentwatchError(
             f"{time_zone!r} is no time zone; give one such as Europe/Rome"
         ) from None
-
-
-def _from_unix(numbers: pl.Series) -> pl.Series:
-    """Seconds, or milli-, micro- or nanoseconds: whichever puts the time before the year 5000."""
-    value = pl.first().cast(pl.Float64)
-    thousands = ((value.abs().clip(1).log10() - 8) // 3).clip(0, 3)
-    micros = (value * 1000.0 ** (2 - thousands)).round().cast(pl.Int64, strict=False)
-    return numbers.to_frame().select(micros.cast(pl.Datetime("us", "UTC"))).to_series()
 
 
 def _parse(text: pl.Series) -> pl.Series:

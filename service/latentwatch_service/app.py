@@ -8,17 +8,30 @@ from typing import Annotated, Any
 
 import msgspec
 import prometheus_client
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Query, Request, Response
+from fastapi import (
+    APIRouter,
+    Depends,
+    FastAPI,
+    Header,
+    HTTPException,
+    Path,
+    Query,
+    Request,
+    Response,
+)
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, PlainTextResponse
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 from pydantic import ValidationError
 
+from latentwatch.batch import MAX_NAME_LENGTH
 from latentwatch.errors import LatentwatchError
 from latentwatch_service import dead_letters, schemas
 from latentwatch_service.connection import REDIS_ERRORS
+from latentwatch_service.entries import RESET
 from latentwatch_service.front import as_refusal
+from latentwatch_service.keys import partition_of
 from latentwatch_service.metrics import Reading, Scrape
 from latentwatch_service.service import Served, Service
 from latentwatch_service.settings import Settings
@@ -201,6 +214,17 @@ async def set_threshold(served: One, request: Request) -> schemas.Threshold:
     active = await served.detector.change(revise, by)
     log.info("%s: threshold set to %.4g from %s", served.detector.name, active.threshold, by)
     return schemas.Threshold.model_validate(active, from_attributes=True)
+
+
+@admin.post("/assets/{asset:path}/reset", status_code=202)
+async def reset_asset(
+    served: One, asset: Annotated[str, Path(max_length=MAX_NAME_LENGTH)]
+) -> schemas.Queued:
+    """Forget an asset's history and baseline, after an overhaul. Its next records start anew."""
+    partition = partition_of(asset, served.detector.active.settings.partitions)
+    await served.detector.store.enqueue(partition, RESET + asset.encode())
+    log.info("%s: asset %r starts anew", served.detector.name, asset)
+    return schemas.Queued(asset=asset)
 
 
 @admin.post("/dead-letters/resend")

@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
 from latentwatch.batch import Batch
+from latentwatch.history import History
 from latentwatch_service.bodies import read_body
 from latentwatch_service.connection import REDIS_ERRORS
 from latentwatch_service.gather import Gatherer
@@ -51,6 +53,10 @@ class Bulk:
         return self._conclude(200, await self._scoring.submit(batch), batch)
 
     def _conclude(self, status: int, reply: dict[str, Any], batch: Batch) -> Reply:
+        if missing := batch.missing(self.active.model.sensors):
+            reply["missing"] = [{"index": row, "sensors": names} for row, names in missing.items()]
+            if status == 200:  # those that are stored are counted when they are scored
+                self._meters.count_missing(missing)
         if not batch.rejected:
             return status, reply
         self._meters.counts["records_rejected"] += len(batch.rejected)
@@ -72,8 +78,11 @@ class Bulk:
 
     async def _score_together(self, batches: Sequence[Batch]) -> list[dict[str, Any]]:
         whole = Batch.concatenate(batches)
+        model, history = self.active.model, None
+        if model.scorer.has_history and (assets := _assets_apart(batches)):
+            whole, history = replace(whole, meta={**whole.meta, "asset": assets}), History()
         with self._meters.inference(len(whole)):
-            scores = self.active.model.score_batch(whole, self.active.threshold)
+            scores = model.score_batch(whole, self.active.threshold, history)
         self._meters.counts["records_answered"] += len(whole) - len(whole.rejected)
         score, error = scores.score.tolist(), scores.reconstruction_error.tolist()  # NaN: null
         is_anomaly = scores.is_anomaly.tolist()
@@ -92,6 +101,19 @@ class Bulk:
                 }
             )
         return replies
+
+
+def _assets_apart(batches: Sequence[Batch]) -> list[str] | None:
+    """A request has only its own history, so its assets get names of their own.
+
+    None if no asset comes twice, for then no record has any history.
+    """
+    if all(len(batch.values) == 1 for batch in batches):
+        return None
+    assets = [batch.assets() for batch in batches]
+    if all(len(set(own)) == len(own) for own in assets):
+        return None
+    return [f"{number} {asset}" for number, own in enumerate(assets) for asset in own]
 
 
 def _listed(rejected: Mapping[int, str]) -> list[dict[str, object]]:

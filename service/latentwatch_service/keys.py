@@ -13,6 +13,8 @@ class Keys:
         self.dead_letters = self._prefix + "dead-letters"
         self.state = self._prefix + "state"
         self.model = self._prefix + "model"
+        self.checkpoints = self._prefix + "checkpoints"
+        self.older_checkpoints = self._prefix + "checkpoints:older"
         self.audit = self._prefix + "audit"
         self.replicas = self._prefix + "replicas"
 

@@ -1,9 +1,11 @@
 """Prometheus metrics. Counters are this replica's own; gauges describe the whole detector."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.utils import floatToGoString
 
+from latentwatch.model import Scores
 from latentwatch_service.detector import Detector
 from latentwatch_service.entries import Intake
 from latentwatch_service.store import Commit, Totals
@@ -55,11 +58,11 @@ class Histogram:
         self._counts[self._bounds.searchsorted(value)] += 1
         self.sum += value
 
-    def observe_all(self, values: ArrayLike, weights: ArrayLike | None = None) -> None:
+    def observe_all(self, values: ArrayLike) -> None:
         # Capped, or one broken reading's score would drown the sum for good.
         values = np.minimum(values, 10 * self._bounds[-1])
-        self._counts += np.bincount(self._bounds.searchsorted(values), weights, len(self._counts))
-        self.sum += float(values.sum() if weights is None else values @ weights)
+        self._counts += np.bincount(self._bounds.searchsorted(values), minlength=len(self._counts))
+        self.sum += float(values.sum())
 
     def buckets(self) -> list[tuple[str, float]]:
         labels = map(floatToGoString, [*self._bounds, np.inf])
@@ -71,6 +74,7 @@ class Meters:
 
     def __init__(self) -> None:
         self.counts = dict.fromkeys(_COUNTERS, 0)
+        self.missing = Counter[str]()  # by sensor
         self.histograms = {name: Histogram(bounds) for name, (_, bounds) in _HISTOGRAMS.items()}
 
     @contextmanager
@@ -81,19 +85,22 @@ class Meters:
             self.histograms["inference_seconds"].observe(time.perf_counter() - start)
             self.histograms["batch_size"].observe(records)
 
-    def committed(self, intake: Intake, verdicts: Verdicts, commit: Commit) -> None:
+    def committed(self, intake: Intake, scores: Scores, verdicts: Verdicts, commit: Commit) -> None:
         self.counts["records_lost"] += commit.lost
-        if not intake.ids:
+        if not intake.entries:
             return
         self.counts["records_scored"] += len(verdicts.scores)
         self.counts["anomalies"] += len(verdicts.events)
         self.counts["dead_letters"] += len(verdicts.dead_letters)
         self.counts["records_rejected"] += len(verdicts.dead_letters)
         self.histograms["score"].observe_all(verdicts.scores)
-        arrived = np.array([float(entry_id.partition(b"-")[0]) for entry_id in intake.ids])
-        records = np.diff([*intake.starts, len(intake.batch)])
-        delays = np.maximum(commit.at_ms - arrived, 0) / 1000
-        self.histograms["verdict_delay_seconds"].observe_all(delays, records)
+        delays = np.maximum(commit.at_ms / 1000 - intake.arrivals(), 0)
+        self.histograms["verdict_delay_seconds"].observe_all(delays)
+        self.count_missing(scores.missing)
+
+    def count_missing(self, missing: Mapping[int, Sequence[str]]) -> None:
+        if missing:
+            self.missing.update(chain.from_iterable(missing.values()))
 
 
 @dataclass(frozen=True)
@@ -116,6 +123,14 @@ class Scrape:
             for reading in self.readings:
                 counter.add_metric([reading.detector.name], reading.meters.counts[name])
             yield counter
+        meaning = "Readings that were estimated from the others"
+        counter = CounterMetricFamily(
+            "latentwatch_missing_readings", meaning, labels=["detector", "sensor"]
+        )
+        for reading in self.readings:
+            for sensor, count in reading.meters.missing.items():
+                counter.add_metric([reading.detector.name, sensor], count)
+        yield counter
         for name, (meaning, _) in _HISTOGRAMS.items():
             family = HistogramMetricFamily(f"latentwatch_{name}", meaning, labels=["detector"])
             for reading in self.readings:

@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -110,7 +111,10 @@ def fetch_server(package: str, versions: str) -> str:
         if not (prefix / "complete").exists():
             log.warning("Fetching %s from conda-forge into %s, once.", package, prefix)
             try:
-                asyncio.run(_install(f"{package} {versions}", prefix, cache))
+                with ThreadPoolExecutor(1) as thread:  # the caller's may have a loop running
+                    thread.submit(
+                        asyncio.run, _install(f"{package} {versions}", prefix, cache)
+                    ).result()
             except Exception as error:  # rattler's errors share no narrower class
                 raise LatentwatchError(
                     f"no Redis is installed, and fetching {package} failed ({error}); "

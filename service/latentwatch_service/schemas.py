@@ -14,12 +14,20 @@ class Problem(BaseModel):
 
 class Rejection(BaseModel):
     index: int
-    reason: str = Field(examples=["no value for sensor 'flow'"])
+    reason: str = Field(examples=["sensor 'flow' holds 'x', which is not a number"])
+
+
+class Missing(BaseModel):
+    """Sensors that a record lacks, and that are estimated from its others."""
+
+    index: int
+    sensors: list[str] = Field(examples=[["flow"]])
 
 
 class Accepted(BaseModel):
     accepted: int = Field(examples=[999])
     rejected: list[Rejection]
+    missing: list[Missing] = []
     paused_by: str | None = Field(None, description="A consumer group that holds up scoring")
 
 
@@ -29,8 +37,9 @@ class Scored(BaseModel):
     reconstruction_error: list[float | None] = Field(examples=[[0.01, 3.4, None]])
     is_anomaly: list[bool | None] = Field(examples=[[False, True, None]])
     rejected: list[Rejection] = Field(
-        examples=[[{"index": 2, "reason": "no value for sensor 'flow'"}]]
+        examples=[[{"index": 2, "reason": "sensor 'flow' holds 'x', which is not a number"}]]
     )
+    missing: list[Missing] = []
 
 
 class ThresholdChange(BaseModel):
@@ -87,6 +96,10 @@ class Page(BaseModel):
 class Resent(BaseModel):
     resent: int
     kept: int = Field(description="Dead letters that the active model still cannot score")
+
+
+class Queued(BaseModel):
+    asset: str
 
 
 class Health(BaseModel):

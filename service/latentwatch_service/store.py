@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import resources
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -22,6 +24,11 @@ class Block(NamedTuple):
     partition: int
     records: int
     content: bytes
+
+
+class Cursors(NamedTuple):
+    scored: str
+    saved: str  # in the checkpoint
 
 
 class Idempotency(NamedTuple):
@@ -59,10 +66,7 @@ class Store:
         self.keys = Keys(detector)
         self.replica = replica
         self._redis = redis
-        self._scripts = {
-            file.name.removesuffix(".lua"): redis.register_script(file.read_text())
-            for file in (resources.files(__package__) / "lua").iterdir()
-        }
+        self._scripts = {name: redis.register_script(text) for name, text in _scripts().items()}
 
     async def append(
         self, blocks: Sequence[Block], partitions: int, max_backlog: int, once: Idempotency | None
@@ -74,11 +78,23 @@ class Store:
             *await self._run("append", keys, max_backlog, body_hash, REMEMBER_SECONDS, *parts)
         )
 
-    async def claim(self, partition: int) -> str | None:
-        """The partition's cursor, or None while another replica holds its lease."""
+    async def claim(self, partition: int) -> Cursors | None:
+        """None while another replica holds the partition's lease."""
         keys = [self.keys.state, self.keys.lease(partition)]
-        cursor: str | None = await self._run("claim", keys, partition, self.replica, LEASE_MS)
-        return cursor
+        cursors = await self._run("claim", keys, partition, self.replica, LEASE_MS)
+        return Cursors(*cursors) if cursors else None
+
+    async def checkpoints(self, partition: int) -> list[bytes]:
+        """The partition's own, or else all those from before the partitions were changed."""
+        own: Any = await self._redis.hget(self.keys.checkpoints, str(partition))
+        older: Any = None if own else await self._redis.hvals(self.keys.older_checkpoints)
+        return [own] if own else list(older)
+
+    async def scored(self, partition: int, after: str, until: str, count: int) -> list[Entry]:
+        entries: Any = await self._redis.xrange(
+            self.keys.records(partition), f"({after}", until, count
+        )
+        return list(entries)
 
     async def release(self, partition: int) -> None:
         await self._run("release", [self.keys.lease(partition)], self.replica)
@@ -88,21 +104,37 @@ class Store:
         return reply[0][1] if reply else []
 
     async def commit(
-        self, intake: Intake, verdicts: Verdicts, revision: str, budget: int, audit: bool
+        self,
+        intake: Intake,
+        verdicts: Verdicts,
+        checkpoint: bytes,
+        revision: str,
+        budget: int,
+        audit: bool,
     ) -> Commit:
+        """With a checkpoint, the input is also trimmed up to the new cursor."""
         keys, partition = self.keys, intake.partition
+        outputs = {keys.anomalies: verdicts.events, keys.dead_letters: verdicts.dead_letters}
         reply = await self._run(
             "commit",
             [
                 keys.state,
                 keys.lease(partition),
                 keys.records(partition),
-                keys.anomalies,
-                keys.dead_letters,
+                keys.checkpoints,
+                *outputs,
             ],
             *(partition, self.replica, LEASE_MS, revision, intake.after, intake.last),
-            *(len(intake.ids), intake.surplus, len(verdicts.scores), len(verdicts.events)),
-            *(budget, int(audit), *verdicts.events, *verdicts.dead_letters),
+            *(
+                len(intake.entries),
+                intake.surplus,
+                len(verdicts.scores),
+                budget,
+                int(audit),
+                checkpoint,
+            ),
+            *map(len, outputs.values()),
+            *chain.from_iterable(outputs.values()),
         )
         return Commit(*reply)
 
@@ -119,6 +151,7 @@ class Store:
         self, old: Settings | None, new: Settings, note: object, model_file: bytes = b""
     ) -> Literal["settled", "changed", "not drained"]:
         keys = [self.keys.state, self.keys.model, self.keys.audit]
+        keys += [self.keys.checkpoints, self.keys.older_checkpoints]
         if old and old.partitions != new.partitions:
             keys += self.keys.all_records(old.partitions)
         outcome: Literal["settled", "changed", "not drained"] = await self._run(
@@ -154,11 +187,22 @@ class Store:
         keys = [self.keys.dead_letters, self.keys.records(partition)]
         return bool(await self._run("resend", keys, letter_id, original))
 
+    async def enqueue(self, partition: int, body: bytes) -> None:
+        await self._redis.xadd(self.keys.records(partition), {"body": body})
+
     async def ping(self) -> None:
         await self._redis.exists(self.keys.state)  # by key, so that a Cluster asks the right shard
 
     async def _run(self, script: str, keys: Sequence[str], *arguments: Any) -> Any:
         return _as_text(await self._scripts[script](keys, arguments))
+
+
+@cache
+def _scripts() -> dict[str, str]:
+    files = (resources.files(__package__) / "lua").iterdir()
+    texts = {file.name.removesuffix(".lua"): file.read_text() for file in files}
+    shared = texts.pop("shared")
+    return {name: text.replace("\n", f"\n{shared}", 1) for name, text in texts.items()}
 
 
 def _as_text(reply: object) -> object:

@@ -1,14 +1,18 @@
 """Judge a run of entries: which records become events, and which dead letters."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import groupby
 
 import msgspec
 import numpy as np
 
 from latentwatch.batch import Floats, Scalar
-from latentwatch.model import Model, Scores, SensorShare
-from latentwatch_service.entries import Intake
+from latentwatch.blame import SensorShare
+from latentwatch.model import Scores
+from latentwatch_service.entries import Intake, originals
 
 MAX_ORIGINAL = 32_768  # characters of a dead letter's original that are kept
 
@@ -27,6 +31,7 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
     model: str
     top_sensors: list[SensorShare]
     tags: dict[str, Scalar] = {}
+    missing: list[str] = []
 
 
 class DeadLetter(msgspec.Struct):
@@ -44,61 +49,68 @@ class Verdicts:
     dead_letters: list[bytes]
 
 
-def judge(intake: Intake, scores: Scores, model: Model) -> Verdicts:
-    letters = [_dead_letter(intake, row, why) for row, why in sorted(scores.rejected.items())]
+def judge(intake: Intake, scores: Scores) -> Verdicts:
     return Verdicts(
         scores.score[~np.isnan(scores.score)],
-        list(map(_encode, _events(intake, scores, model))),
-        list(map(_encode, letters)),
+        list(map(_encode, _events(intake, scores))),
+        list(map(_encode, _dead_letters(intake))),
     )
 
 
-def _events(intake: Intake, scores: Scores, model: Model) -> list[Event]:
+def _events(intake: Intake, scores: Scores) -> Iterator[Event]:
     flagged = np.flatnonzero(scores.is_anomaly)
-    meta, tags = intake.batch.meta, model.manifest.tag_columns
-    events = []
-    for row, score, error, top_sensors in zip(
-        flagged.tolist(),
-        scores.score[flagged].tolist(),
-        scores.reconstruction_error[flagged].tolist(),
-        model.blame(intake.batch.values[flagged]),
-        strict=True,
-    ):
-        entry_id, place = intake.origin(row)
-        time = meta["time"][row]
-        events.append(
-            Event(
-                event_id=_event_id(intake, entry_id, place),
-                id=meta["id"][row],
-                asset=meta["asset"][row],
-                time=_arrival(entry_id) if time is None else time,
-                score=score,
-                reconstruction_error=error,
-                threshold=scores.threshold,
-                model=model.id,
-                top_sensors=top_sensors,
-                tags={tag: meta[tag][row] for tag in tags},
-            )
+    if not len(flagged):
+        return
+    model, rows = scores.model, flagged.tolist()
+    own = intake.batch.take(rows)
+    meta, tags, missing = own.meta, model.manifest.tag_columns, own.missing(model.sensors)
+    for at, (row, score, error, top_sensors) in enumerate(
+        zip(
+            rows,
+            scores.score[flagged].tolist(),
+            scores.reconstruction_error[flagged].tolist(),
+            scores.top_sensors(flagged),
+            strict=True,
         )
-    return events
+    ):
+        (entry_id, _), place = intake.origin(row)
+        time = meta["time"][at]
+        yield Event(
+            event_id=_event_id(intake, entry_id, place),
+            id=meta["id"][at],
+            asset=meta["asset"][at],
+            time=_arrival(entry_id) if time is None else time,
+            score=score,
+            reconstruction_error=error,
+            threshold=scores.threshold,
+            model=model.id,
+            top_sensors=top_sensors,
+            tags={tag: meta[tag][at] for tag in tags},
+            missing=missing.get(at, []),
+        )
 
 
-def _dead_letter(intake: Intake, row: int, reason: str) -> DeadLetter:
-    entry_id, place = intake.origin(row)
-    original = intake.originals[row]
-    return DeadLetter(
-        event_id=_event_id(intake, entry_id, place),
-        time=_arrival(entry_id),
-        reason=reason,
-        original=original[:MAX_ORIGINAL],
-        cut=len(original) > MAX_ORIGINAL,
-    )
+def _dead_letters(intake: Intake) -> Iterator[DeadLetter]:
+    rejected = intake.batch.rejected
+    for entry, rows in groupby(sorted(rejected), lambda row: intake.origin(row)[0]):
+        original_of = originals(entry)
+        for row in rows:
+            place = intake.origin(row)[1]
+            original = original_of(place)
+            yield DeadLetter(
+                event_id=_event_id(intake, entry[0], place),
+                time=_arrival(entry[0]),
+                reason=rejected[row],
+                original=original[:MAX_ORIGINAL],
+                cut=len(original) > MAX_ORIGINAL,
+            )
 
 
-def _event_id(intake: Intake, entry_id: str, place: int) -> str:
-    return f"{intake.partition}:{entry_id}:{place}"
+def _event_id(intake: Intake, entry_id: bytes, place: int) -> str:
+    return f"{intake.partition}:{entry_id.decode()}:{place}"
 
 
-def _arrival(entry_id: str) -> str:
-    milliseconds = min(int(entry_id.partition("-")[0]), _LAST_MS)
+@lru_cache(1)  # the records of a block share it
+def _arrival(entry_id: bytes) -> str:
+    milliseconds = min(int(entry_id.partition(b"-")[0]), _LAST_MS)
     return datetime.fromtimestamp(milliseconds / 1000, UTC).isoformat(timespec="milliseconds")

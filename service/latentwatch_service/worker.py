@@ -8,7 +8,9 @@ import time
 from latentwatch_service.connection import REDIS_ERRORS
 from latentwatch_service.detector import Detector
 from latentwatch_service.entries import READ_BYTES, READ_RECORDS, Intake, read_entries
+from latentwatch_service.memory import Memory
 from latentwatch_service.metrics import Meters
+from latentwatch_service.store import Cursors
 from latentwatch_service.verdicts import judge
 
 log = logging.getLogger("latentwatch")
@@ -45,8 +47,9 @@ class Worker:
         """Whatever goes wrong, drop what is in hand and start again from Redis's cursor."""
         while True:
             try:
-                if cursor := await self._detector.store.claim(self._partition):
-                    await self._work(cursor)
+                cursors = await self._detector.store.claim(self._partition)
+                if cursors and await self._work(cursors):
+                    continue
             except REDIS_ERRORS as error:
                 self._complain(f"waiting for Redis: {error}")
             except Exception:
@@ -55,40 +58,42 @@ class Worker:
                 await asyncio.sleep(min(self._failures, 10) * 5 * PAUSE)
             await asyncio.sleep(PAUSE)
 
-    async def _work(self, cursor: str) -> None:
-        count = FEWEST_ENTRIES
+    async def _work(self, cursors: Cursors) -> bool:
+        """Go on until a commit is refused or the settings change. True: start again at once."""
+        store, active, partition = self._detector.store, self._detector.active, self._partition
+        memory = await Memory.recall(store, active, partition, cursors)
+        cursor, count = cursors.scored, FEWEST_ENTRIES
         while True:
-            entries = await self._detector.store.read(self._partition, cursor, count)
-            active = self._detector.active
-            intake = read_entries(entries, active.reader, self._partition, cursor)
+            entries = await store.read(partition, cursor, count)
+            intake = read_entries(entries, active.reader, partition, cursor)
             with self._meters.inference(len(intake.batch)):
-                scores = active.model.score_batch(intake.batch, active.threshold)
-            verdicts = judge(intake, scores, active.model)
+                scores = memory.score(intake)
+            verdicts = judge(intake, scores)
 
-            audit = not entries or time.monotonic() > self._audited + AUDIT_EVERY
-            async with self._committing:  # with no entries, this only renews the lease
-                commit = await self._detector.store.commit(
-                    intake, verdicts, active.settings.revision, self._budget, audit
+            checkpoint = memory.checkpoint()
+            audit = not entries or bool(
+                checkpoint and time.monotonic() > self._audited + AUDIT_EVERY
+            )
+            async with self._committing:  # with no entries, this mostly just renews the lease
+                commit = await store.commit(
+                    intake, verdicts, checkpoint, active.settings.revision, self._budget, audit
                 )
-                if commit.outcome == "committed":
-                    self._meters.committed(intake, verdicts, commit)
-            match commit.outcome:
-                case "committed":
-                    cursor, count = intake.last, _next_count(intake)
-                    self._failures, self._complaint = 0, ""
-                    self._audited = time.monotonic() if audit else self._audited
-                    if commit.lost:
-                        log.error(
-                            "%s: %d unscored records were trimmed or deleted by someone else",
-                            *(self._name, commit.lost),
-                        )
-                case "resettled":
-                    await self._detector.refresh()
-                case "paused":
-                    self._complain(f"paused until consumer group {commit.paused_by!r} catches up")
-                    await asyncio.sleep(5 * PAUSE)
-                case "deposed" | "moved":
-                    return
+                if commit.outcome != "committed":
+                    break
+                self._meters.committed(intake, scores, verdicts, commit)
+            cursor, count = intake.last, _next_count(intake)
+            self._failures, self._complaint = 0, ""
+            self._audited = time.monotonic() if audit else self._audited
+            if commit.lost:
+                message = "%s: %d unscored records were trimmed or deleted by someone else"
+                log.error(message, self._name, commit.lost)
+
+        if commit.outcome == "resettled":
+            await self._detector.refresh()
+        elif commit.outcome == "paused":
+            self._complain(f"paused until consumer group {commit.paused_by!r} catches up")
+            await asyncio.sleep(5 * PAUSE)
+        return commit.outcome == "resettled"
 
     def _complain(self, complaint: str) -> None:
         if complaint != self._complaint:
@@ -99,4 +104,4 @@ class Worker:
 def _next_count(intake: Intake) -> int:
     """XREAD limits only the number of entries, so guess how many the budget holds."""
     spent = max(intake.size / READ_BYTES, len(intake.batch) / READ_RECORDS, 1 / 8)
-    return max(FEWEST_ENTRIES, min(MOST_ENTRIES, int(len(intake.ids) / spent)))
+    return max(FEWEST_ENTRIES, min(MOST_ENTRIES, int(len(intake.entries) / spent)))

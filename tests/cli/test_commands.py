@@ -46,9 +46,10 @@ def test_score_writes_a_row_for_every_row_and_keeps_text_from_becoming_a_formula
     plant[3, "flow"] = "Bad"
     plant.write_csv(tmp_path / "in.csv", separator=";", decimal_comma=True, include_bom=True)
     result = run("score", PUMPS, tmp_path / "in.csv", "-o", tmp_path / "out.csv", "--threshold", 0)
-    assert "data row 4: sensor 'flow' holds 'Bad'" in result.stderr
+    assert "others: 'flow'. The first is in data row 4" in result.stderr
     scored = pl.read_csv(tmp_path / "out.csv")
-    assert scored["is_anomaly"].to_list() == [True] * 3 + [None] + [True] * 6
+    assert scored["is_anomaly"].all()
+    assert scored["missing"].to_list() == [None] * 3 + ["flow"] + [None] * 6
     assert scored["score"].to_numpy() == pytest.approx(model.score(plant).score, 1e-5, nan_ok=True)
     assert set(scored["asset"]) == {"'=1+1"}
 

@@ -25,11 +25,12 @@ def test_a_frame_gives_the_events_that_offline_scoring_predicts(service, model):
 
 def test_rejections_are_indexed_over_all_the_requests(service):
     records = numbered(HEALTHY, 2500)
-    records[2222] = without(HEALTHY, "flow") | {"flow": "Bad"}
+    records[2222] = {"flow": 1}
+    records[1111] = without(HEALTHY, "flow")
     for data in (records, pd.DataFrame(records)):
         sent = service.client.send(data)
         assert sent.accepted == 2499
-        assert sent.rejected == {2222: "sensor 'flow' holds 'Bad', which is not a number"}
+        assert (list(sent.rejected), sent.missing) == ([2222], {1111: ["flow"]})
 
 
 def test_numpy_scalars_times_and_infinity_survive_the_trip(service):

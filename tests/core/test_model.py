@@ -19,7 +19,7 @@ PLANT = simulate(300, faults=example_faults(300), seed=3)
 
 
 def test_pandas_polars_and_numpy_give_the_same_scores(model):
-    table = PLANT.select(SENSORS)
+    table = PLANT.filter(asset="pump-1").select(SENSORS)
     expected = model.score(table).score
     reordered = pd.DataFrame(table.select(reversed(SENSORS)).to_dict(as_series=False))
     for data in (reordered, reordered.astype(str), table.lazy(), table.to_numpy()):
@@ -47,12 +47,36 @@ def test_a_broken_reading_is_flagged_with_a_finite_score(model, reading):
     assert np.isfinite(scores.score).all()
 
 
-def test_a_row_that_cannot_be_scored_has_no_verdict_and_says_why(model):
-    table = pl.DataFrame([HEALTHY] * 3).with_columns(flow=pl.Series([None, "Bad", "50"]))
-    rows = model.score(table).to_polars().to_dicts()
-    assert [row["is_anomaly"] is None for row in rows] == [True, True, False]
-    assert "no value for sensor 'flow'" in rows[0]["rejected"]
-    assert "'flow' holds 'Bad'" in rows[1]["rejected"]
+def test_a_gap_is_estimated_and_named_but_a_row_with_too_little_has_no_verdict(model):
+    table = pl.DataFrame([HEALTHY, HEALTHY, {"flow": 50, "speed": 2500}])
+    rows = (
+        model.score(table.with_columns(flow=pl.Series([None, "Bad", "50"]))).to_polars().to_dicts()
+    )
+    assert [row["is_anomaly"] for row in rows] == [False, False, None]
+    assert [row["missing"] for row in rows] == ["flow", "flow", None]
+    assert "a score needs 3 of the 6 sensors" in rows[2]["rejected"]
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_a_tenth_of_the_cells_missing_barely_changes_the_verdicts(model, fault):
+    plant = (
+        simulate(20_000, pumps=1, faults=example_faults(20_000)[:fault], seed=8)
+        .select(SENSORS)
+        .to_numpy()
+    )
+    threshold = model.manifest.calibration.threshold(0.01)
+    damaged = np.where(np.random.default_rng(0).random(plant.shape) < 0.1, np.nan, plant)
+    whole, holed = (model.score(values, threshold).is_anomaly.mean() for values in (plant, damaged))
+    assert 0.9 * whole * fault <= holed <= max(2 * whole, 0.01)
+
+
+def test_a_sensor_pushed_far_off_is_named_first(model):
+    values = simulate(1000, pumps=1, seed=8).select(SENSORS).to_numpy(writable=True)
+    random, rows = np.random.default_rng(0), np.arange(0, 1000, 5)
+    places = random.integers(0, 6, len(rows))
+    values[rows, places] += random.choice([-6, 6], len(rows)) * values.std(axis=0)[places]
+    named = [top[0].name for top in model.score(values).top_sensors(rows)]
+    assert np.mean(named == np.array(SENSORS)[places]) >= 0.95
 
 
 def test_no_rows_give_no_scores(model):

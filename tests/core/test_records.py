@@ -38,10 +38,10 @@ def test_a_value_is_read_as_a_person_would(text, value):
 @pytest.mark.parametrize(
     ("record", "reason"),
     [
-        ('{"b": 2}', "no value for sensor 'a'"),
-        ('{"a": null, "b": 2}', "no value for sensor 'a'"),
-        ('{"a": NaN, "b": "nan"}', "no value for sensors 'a', 'b'"),
-        ('{"a": "Bad", "b": 2}', "sensor 'a' holds 'Bad', which is not a number"),
+        ('{"b": 2}', "no value for 'a'; a score needs 2 of the 2 sensors"),
+        ('{"a": null, "b": 2}', "no value for 'a'"),
+        ('{"a": NaN, "b": "Bad"}', "no value for 'a', 'b'"),
+        ('{"a": "oops", "b": 2}', "sensor 'a' holds 'oops', which is not a number"),
         ('{"a": [1], "b": 2}', "sensor 'a' holds [1]"),
         ('{"a": 1, "b": 2, "asset": {}}', "'asset' must be a number or text"),
         (json.dumps({"a": 1, "b": 2, "id": "x" * 257}), "at most 256 characters"),
@@ -100,9 +100,8 @@ def test_json_pairs_and_blocks_give_the_same_batch(rows):
 def test_a_block_is_matched_to_another_model_by_name():
     content = block.encode(READER.read(b'{"a": 1, "b": 2}'), COLUMNS.sensors)
     assert block.decode(content, Columns(sensors=("b", "a"))).values.tolist() == [[2, 1]]
-    assert block.decode(content, Columns(sensors=("b", "c"))).rejected == {
-        0: "no value for sensor 'c'"
-    }
+    wider = Columns(sensors=("b", "c", "a"))
+    assert block.decode(content, wider).missing(wider.sensors) == {0: ["c"]}
 
 
 @given(st.data())

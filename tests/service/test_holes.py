@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from latentwatch_service import connection
 from latentwatch_service.detector import Detector
 from latentwatch_service.entries import read_entries
+from latentwatch_service.memory import Memory
 from latentwatch_service.store import Store
 from latentwatch_service.verdicts import judge
 from tests.proxy import Proxy
@@ -24,18 +26,20 @@ class Hand:
         self.detector, self.store, self.keys = detector, detector.store, detector.store.keys
 
     async def read(self):
-        cursor, self.active = await self.store.claim(0), self.detector.active
-        self.intake = read_entries(
-            await self.store.read(0, cursor, 10), self.active.reader, 0, cursor
-        )
+        cursors, self.active = await self.store.claim(0), self.detector.active
+        self.memory = await Memory.recall(self.store, self.active, 0, cursors)
+        entries = await self.store.read(0, cursors.scored, 10)
+        self.intake = read_entries(entries, self.active.reader, 0, cursors.scored)
 
     async def commit(self):
-        model = self.active.model
-        verdicts = judge(
-            self.intake, model.score_batch(self.intake.batch, self.active.threshold), model
+        verdicts, revision = (
+            judge(self.intake, self.memory.score(self.intake)),
+            self.active.settings.revision,
         )
-        revision = self.active.settings.revision
-        return (await self.store.commit(self.intake, verdicts, revision, 2**20, True)).outcome
+        commit = await self.store.commit(
+            self.intake, verdicts, self.memory.checkpoint(), revision, 2**20, True
+        )
+        return commit.outcome
 
 
 @pytest.fixture
@@ -53,7 +57,8 @@ def hands(redis, name, model):
         async with two() as (a, b):
             await scene(a, b)
 
-    return lambda scene: asyncio.run(play(scene))
+    with ThreadPoolExecutor(1) as thread:  # the browser's driver may hold this thread's loop
+        yield lambda scene: thread.submit(asyncio.run, play(scene)).result()
 
 
 def test_a_commit_counts_once_and_a_deposed_worker_commits_nothing(hands, redis):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from latentwatch.simulator import example_faults, simulate
-from tests.records import FAULTY, HEALTHY, numbered
+from tests.records import FAULTY, HEALTHY, numbered, without
 from tests.rig import bodies
 
 
@@ -30,10 +30,25 @@ def test_score_has_null_at_a_rejected_index(service):
     assert [item["index"] for item in reply["rejected"]] == [1]
 
 
+def test_missing_sensors_are_named_in_the_reply_the_event_and_the_metrics(service):
+    records = [HEALTHY, without(FAULTY, "flow") | {"current": None}]
+    for path in ("/v1/score", "/v1/records"):
+        assert service.post(path, records).json()["missing"] == [
+            {"index": 1, "sensors": ["flow", "current"]}
+        ]
+    service.drained()
+    [event] = service.client.events()
+    assert (event["missing"], event["top_sensors"][0]["name"]) == (["flow", "current"], "vibration")
+    assert (
+        'missing_readings_total{detector="shared",sensor="current"}'
+        in service.http.get("/metrics").text
+    )
+
+
 def test_concurrent_requests_each_get_their_own_answer(service):
     def ask(number):
         record = HEALTHY | {"vibration": "x" if number % 7 == 0 else 3 + number}
-        scores = service.post("/v1/score", [record] * (1 + number % 3)).json()["score"]
+        scores = service.post("/v1/score", [record] * (1 + number % 5)).json()["score"]
         return np.array(scores, float)
 
     with ThreadPoolExecutor(16) as threads:
@@ -59,7 +74,7 @@ def test_a_flagged_record_becomes_an_event_that_names_the_sensor(service, redis,
 
 def test_one_bad_record_among_a_thousand_fails_alone(service):
     records = numbered(FAULTY, 1000)
-    records[500] = FAULTY | {"flow": "Bad"}
+    records[500] = FAULTY | {"flow": "oops"}
     before = service.metric("records_rejected_total")
     reply = service.post("/v1/records", records)
     assert (reply.status_code, reply.json()["accepted"]) == (202, 999)
@@ -71,7 +86,7 @@ def test_one_bad_record_among_a_thousand_fails_alone(service):
 @pytest.mark.parametrize("path", ["/v1/records", "/v1/score"])
 @pytest.mark.parametrize(
     ("body", "message"),
-    [({"flow": 1}, "no value for sensors 'speed'"), (b"{", "not JSON"), (b"", "not JSON")],
+    [({"flow": 1}, "no value for 'speed'"), (b"{", "not JSON"), (b"", "not JSON")],
 )
 def test_nothing_usable_is_a_422_with_the_cause(service, path, body, message):
     reply = service.post(path, body)

@@ -107,7 +107,7 @@ def test_a_cluster_spreads_detectors_and_fails_over():
             lambda: all(node.client.cluster("info")["cluster_state"] == "ok" for node in nodes)
         )
         url = f"redis+cluster://{','.join(addresses)}"
-        service = stack.enter_context(Service(url, f"drives={PUMPS}", "--partitions", 2))
+        service = stack.enter_context(Service(url, f"belts={PUMPS}", "--partitions", 2))
         works(service)
 
         def holders(detector, role):
@@ -121,7 +121,7 @@ def test_a_cluster_spreads_detectors_and_fails_over():
             holders("pumps", "master"),
             wait_for(lambda: holders("pumps", "slave")),
         )
-        assert holders("drives", "master") != [primary]
+        assert holders("belts", "master") != [primary]
         wait_for(lambda: in_step(primary, replica))
         primary.kill()
         works(service, earlier=40)

@@ -5,7 +5,7 @@ import pytest
 
 from latentwatch.simulator import example_faults, simulate
 from tests.records import FAULTY, HEALTHY, numbered
-from tests.rig import RedisServer, Service, bodies, wait_for
+from tests.rig import ADMIN_TOKEN, RedisServer, Service, bodies, wait_for
 
 
 def test_pairs_bodies_and_blocks_are_scored_alike_and_in_order(service, redis):
@@ -21,14 +21,14 @@ def test_pairs_bodies_and_blocks_are_scored_alike_and_in_order(service, redis):
     assert [event["id"] for event in events] == ["pairs", "body", "array", "block"]
     assert len({round(event["reconstruction_error"], 2) for event in events}) == 1
     assert len({event["event_id"] for event in events}) == 4
-    assert redis.client.xlen(records) == 0
+    wait_for(lambda: redis.client.xlen(records) == 0)
 
 
 @pytest.mark.parametrize(
     ("fields", "reason", "original"),
     [
-        (HEALTHY | {"flow": "Bad"}, "'flow' holds 'Bad'", '"flow": "Bad"'),
-        ({"speed": "1"}, "no value for sensors 'flow'", '{"speed": "1"}'),
+        (HEALTHY | {"flow": "oops"}, "'flow' holds 'oops'", '"flow": "oops"'),
+        ({"speed": "1"}, "no value for 'flow'", '{"speed": "1"}'),
         ({"body": "{nonsense"}, "not JSON", "{nonsense"),
         ({"body": b"\xff\xfe"}, "not JSON", r"\xff\xfe"),
         ({"body": b"\x00LW1junk"}, "block is damaged", "junk"),
@@ -55,16 +55,20 @@ def test_entries_from_before_the_first_start_are_scored(redis, name):
         assert service.drained()["anomalies"] == 1
 
 
-def test_a_kill_while_scoring_loses_and_repeats_nothing(tmp_path, model):
-    plant = simulate(50_000, faults=example_faults(50_000), seed=6).with_row_index("id")
+def test_a_kill_while_scoring_loses_no_record_and_no_history_and_repeats_nothing(tmp_path, model):
+    plant = simulate(1000, pumps=200, faults=example_faults(1000), seed=6).with_row_index("id")
     for quarter in plant.iter_slices(len(plant) // 4):
-        with Service(None, "--data-dir", tmp_path) as service:
+        with Service(None, "--data-dir", tmp_path, "--admin-token", ADMIN_TOKEN) as service:
+            service.client.set_threshold(1)  # so low that events show what history does to scores
             service.client.send(quarter)
             service.stop(signal.SIGKILL)
-    with Service(None, "--data-dir", tmp_path) as service:
+    with Service(None, "--data-dir", tmp_path, "--admin-token", ADMIN_TOKEN) as service:
         assert service.drained()["records_scored"] == len(plant)
-        flagged = plant["id"].filter(model.score(plant).is_anomaly)
-        assert [event["id"] for event in service.client.events()] == flagged.to_list()
+        offline, events = model.score(plant, 1), list(service.client.events())
+        assert [event["id"] for event in events] == plant["id"].filter(offline.is_anomaly).to_list()
+        assert [event["score"] for event in events] == pytest.approx(
+            offline.score[offline.is_anomaly], 1e-5
+        )
 
 
 def test_the_service_outlasts_a_redis_that_comes_back_empty():

@@ -53,7 +53,7 @@ def test_the_l1_score_is_the_sum_of_absolute_residuals_on_minmax_scales():
     assert model.manifest.validation_rows == 90
     np.testing.assert_allclose(model.manifest.centre, data.min(axis=0))
     spans = dict(zip(model.sensors, np.ptp(data, axis=0), strict=True))
-    [sensors] = model.blame(data[:1])
+    [sensors] = model.score(data[:1]).top_sensors([0])
     residuals = [abs(sensor.value - sensor.expected) / spans[sensor.name] for sensor in sensors]
     assert model.score(data[:1]).score[0] == pytest.approx(sum(residuals), 1e-4)
 

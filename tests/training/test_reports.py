@@ -10,7 +10,6 @@ from latentwatch_training.report.suspects import rank_groups
 from latentwatch_training.study import run_study
 from latentwatch_training.verdict import give_verdict
 from tests.rig import PUMPS, Service, run
-from tests.training.test_papers import FLEET_RECIPE
 
 HOSTILE = "</script><img src=x onerror=alert(1)><a href='https://example.com'>x</a>"
 
@@ -87,10 +86,13 @@ def test_planted_vehicles_are_singled_out_and_tags_reach_the_events(page, redis,
     log.write_csv(tmp_path / "log.csv")
     days, model = tmp_path / "days.csv", tmp_path / "fleet.onnx"
     assert run("sessions", tmp_path / "log.csv", "--keep", "client", "-o", days).returncode == 0
-    train(days, false_alarm_rate=0.02, steps=300, **FLEET_RECIPE).save(model)
+    train(days, false_alarm_rate=0.02, steps=300).save(model)
     run("score", model, days, "-o", tmp_path / "out.csv", "--report")
     open_report(page, tmp_path / "out-report.html")
-    assert set(page.locator(".groups").first.locator(".marked .words").all_inner_texts()) == planted
+    assert (
+        set(page.locator("table.groups").first.locator(".marked .words").all_inner_texts())
+        == planted
+    )
 
     with Service(redis, name=name, model=model) as service:
         service.post("/v1/records", daily_features(log, keep=["client"]).write_json())

@@ -14,7 +14,8 @@ from latentwatch_training.thresholds import calibrate
 
 
 def blocks_of(data, recipe):
-    return make_blocks(select_rows(as_table(data), recipe), recipe)
+    rows = select_rows(as_table(data), recipe)
+    return make_blocks(rows, rows.values, ~rows.marked, recipe)
 
 
 def chosen(*curve):
@@ -57,8 +58,9 @@ def test_training_stops_early_once_validation_stops_improving():
 def test_validation_is_the_newest_rows_and_the_faulty_blocks_are_permuted_from_it():
     order = np.random.default_rng(0).permutation(100)
     times = [f"2026-01-01 {minute // 60:02}:{minute % 60:02}:00" for minute in order]
-    blocks = blocks_of(pl.DataFrame({"when": times, "a": order * 2.0, "b": order * 3.0}), Recipe())
-    assert blocks.held_out[:, 0].tolist() == list(range(140, 200, 2))
+    blocks = blocks_of(pl.DataFrame({"when": times, "a": order**2, "b": -(order**2)}), Recipe())
+    newest = (blocks.centre + blocks.scale * blocks.validation)[:, 0]
+    assert np.sqrt(np.sort(newest)).round().tolist() == list(range(70, 100))
     permuted, validation = blocks.permuted[:30], blocks.validation
     assert np.array_equal(np.sort(permuted, axis=0), np.sort(validation, axis=0))
     assert abs(np.corrcoef(blocks.permuted.T)[0, 1]) < 0.1
@@ -76,4 +78,14 @@ def test_thresholds_keep_the_false_alarm_rate_even_past_what_the_rows_can_show(r
     random = np.random.default_rng(0)
     fresh = random.chisquare(4, 200_000)
     thresholds = [calibrate(random.chisquare(4, rows)).threshold(rate) for _ in range(50)]
-    assert rate / 10 < np.mean([np.mean(fresh > one) for one in thresholds]) < rate * 1.3
+    real = np.array([np.mean(fresh > one) for one in thresholds])
+    assert np.mean(real <= rate) >= 0.85
+    assert real.mean() > rate / 50
+
+
+def test_the_rate_holds_when_validation_has_few_independent_samples():
+    random = np.random.default_rng(0)
+    slow = np.convolve(random.normal(size=60_000), np.ones(50) / 50**0.5, "same")
+    scores = 3 * slow**2 + random.chisquare(2, len(slow))
+    real = [np.mean(scores > calibrate(block).threshold(0.01)) for block in np.split(scores, 200)]
+    assert np.mean(real) < 0.01

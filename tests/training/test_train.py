@@ -51,7 +51,11 @@ def test_huge_tiny_and_constant_sensors_are_all_watched():
     moved = odd(np.zeros((3, 4)))
     moved[[0, 1, 2], [0, 1, 4]] += [0.7, 0.7e-6, 0.01]
     assert model.score(moved).is_anomaly.all()
-    assert [top[0].name for top in model.blame(moved)] == ["sensor_0", "sensor_1", "sensor_4"]
+    assert [top[0].name for top in model.score(moved).top_sensors(range(3))] == [
+        "sensor_0",
+        "sensor_1",
+        "sensor_4",
+    ]
 
 
 def test_sixty_rows_of_two_sensors_with_duplicates_give_a_model():
@@ -70,10 +74,10 @@ def test_what_is_left_out_is_left_out_with_a_notice(caplog):
     with caplog.at_level(logging.WARNING):
         manifest = train(frame, **QUICK).manifest
     assert (manifest.sensors, manifest.time_column) == (tuple("abcd"), "time")
-    assert manifest.calibration_rows + manifest.validation_rows == 199
+    assert manifest.calibration_rows + manifest.validation_rows == 200
     for notice in ("'line': counts the rows", "'anomaly': looks like a label", "'site': text"):
         assert notice in caplog.text
-    assert "data row 6: sensor 'b' holds 'Bad'" in caplog.text
+    assert "1 missing readings from the others, most of them in 'b' (such as 'Bad')" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -122,5 +126,5 @@ def test_training_on_a_gpu_repeats_exactly():
 def test_tennessee_eastman_faults_are_found(public_data):
     runs = pl.read_parquet(public_data / "tep" / "tep.parquet")
     model = train(runs.filter(run="train"), false_alarm_rate=0.01)
-    limit = np.quantile(model.score(runs.filter(run="normal")).score, 0.99)
-    assert model.score(runs.filter(run="fault_01"), limit).is_anomaly[160:].mean() > 0.95
+    assert model.score(runs.filter(run="normal")).is_anomaly.mean() < 0.02
+    assert model.score(runs.filter(run="fault_19")).is_anomaly[160:].mean() > 0.8

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentwatch.batch import Floats
+from latentwatch.errors import LatentwatchError
+from latentwatch.history import Ints, Mask
 from latentwatch_training.recipe import Recipe
 from latentwatch_training.rows import Rows
 
@@ -20,43 +22,46 @@ CONSTANT_SCALE = 1e-6  # of a constant sensor's value, so that any real change i
 class Blocks:
     centre: Floats
     scale: Floats
+    fitted: Ints  # the rows of the calibration block
+    held_out: Ints  # the rows of the validation block
     calibration: Scaled
-    held_out: Floats  # the whole validation block, in the sensors' own units
     validation: Scaled  # at most TRIAL_ROWS of it
     permuted: Scaled  # every column shuffled on its own
     one_column: Scaled  # validation rows, each with one value from `permuted`
     anomalies: Scaled
 
 
-def make_blocks(rows: Rows, recipe: Recipe) -> Blocks:
+def make_blocks(rows: Rows, inputs: Floats, normal: Mask, recipe: Recipe) -> Blocks:
+    """`inputs` are the rows as the network will see them, with their gaps filled."""
     random = np.random.default_rng(recipe.seed)
     # Neighbours in time are near copies, so a random split would flatter the model.
-    normal = rows.normal if rows.in_time_order else random.permutation(rows.normal)
-    centre, scale = _scaling(normal, recipe)
+    order = rows.by_time if rows.in_order else random.permutation(len(inputs))
+    order = order[normal[order]]
+    centre, scale = _scaling(inputs[order], recipe)
 
-    def scaled(values: Floats) -> Scaled:
-        return ((values - centre) / scale).clip(-1e15, 1e15).astype(np.float32)
+    def scaled(some: Ints) -> Scaled:
+        return ((inputs[some] - centre) / scale).clip(-1e15, 1e15).astype(np.float32)
 
-    def sample(values: Floats) -> Floats:
-        return values[random.permutation(len(values))[:TRIAL_ROWS]]
-
-    split = len(normal) - max(2, round(recipe.holdout * len(normal)))
-    validation = scaled(sample(normal[split:]))
+    fitted, held_out = np.split(order, [len(order) - max(2, round(recipe.holdout * len(order)))])
+    validation = scaled(random.permutation(held_out)[:TRIAL_ROWS])
     copies = max(1, min(TRIAL_ROWS // len(validation), TRIAL_VALUES // validation.size))
     permuted = np.concatenate([random.permuted(validation, axis=0) for _ in range(copies)])
     one_column = np.tile(validation, (copies, 1))
-    varying = np.flatnonzero(np.ptp(normal, axis=0))
+    varying = np.flatnonzero(np.ptp(inputs[order], axis=0))
+    if not len(varying):
+        raise LatentwatchError("every sensor is constant in the rows that look normal")
     cells = np.arange(len(permuted)), random.choice(varying, len(permuted))
     one_column[cells] = permuted[cells]
     return Blocks(
         centre=centre,
         scale=scale,
-        calibration=scaled(normal[:split]),
-        held_out=normal[split:],
+        fitted=fitted,
+        held_out=held_out,
+        calibration=scaled(fitted),
         validation=validation,
         permuted=permuted,
         one_column=one_column,
-        anomalies=scaled(sample(rows.anomalies)),
+        anomalies=scaled(random.permutation(np.flatnonzero(rows.marked))[:TRIAL_ROWS]),
     )
 
 
@@ -72,4 +77,5 @@ def _scaling(values: Floats, recipe: Recipe) -> tuple[Floats, Floats]:
     )
     floor = CONSTANT_SCALE * np.where(low == 0, 1, np.abs(low))
     ones = np.ones(values.shape[1])
-    return np.where(span > 0, centre, low) * ones, np.where(span > 0, scale, floor) * ones
+    varies = span > 1e-12 * np.abs(low)  # by more than rounding
+    return np.where(varies, centre, low) * ones, np.where(varies, scale, floor) * ones

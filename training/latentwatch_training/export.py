@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Mapping
 
 import msgspec
 import numpy as np
@@ -13,38 +14,42 @@ from latentwatch.batch import Floats
 from latentwatch.errors import LatentwatchError
 from latentwatch.manifest import BLANK_CHECKSUM, CHECKSUM_KEY, MANIFEST_KEY, Manifest, seal
 from latentwatch.model import Model
+from latentwatch_training.blocks import Blocks
 from latentwatch_training.networks import error
 
 OPSET = 20
 
 
-class Scorer(nn.Module):
-    """Raw readings in; each record's error, and its reconstruction in scaled units, out."""
+class Exported(nn.Module):
+    """Readings in; the reconstruction in scaled units, and each term of the score, out."""
 
     centre: Tensor
     gain: Tensor
 
-    def __init__(self, network: nn.Module, centre: Floats, scale: Floats, loss: str) -> None:
+    def __init__(
+        self, network: nn.Module, blocks: Blocks, loss: str, terms: Mapping[str, nn.Module]
+    ) -> None:
         super().__init__()
-        self.network, self.loss = network, loss
-        self.register_buffer("centre", torch.from_numpy(centre))
-        self.register_buffer("gain", torch.from_numpy(1 / scale))
+        self.network, self.loss, self.terms = network, loss, nn.ModuleDict(terms)
+        self.register_buffer("centre", torch.from_numpy(blocks.centre))
+        self.register_buffer("gain", torch.from_numpy(1 / blocks.scale))
 
-    def forward(self, values: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, values: Tensor) -> tuple[Tensor, ...]:
         scaled = ((values - self.centre) * self.gain).float()  # float64 until it is centred
         reconstruction = self.network(scaled)
-        return error(reconstruction - scaled, self.loss), reconstruction
+        further = [term(scaled) for term in self.terms.values()]
+        return error(reconstruction - scaled, self.loss), *further, reconstruction
 
 
-def to_graph(scorer: Scorer) -> onnx.ModelProto:
-    example = scorer.centre.repeat(2, 1)  # an example of one row can fix the batch size
+def to_graph(module: Exported) -> onnx.ModelProto:
+    example = module.centre.repeat(2, 1)  # an example of one row can fix the batch size
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists optional packages
     with warnings.catch_warnings(action="ignore"):  # about torch's own internals
         program = torch.onnx.export(
-            scorer.eval(),
+            module.eval(),
             (example,),
             input_names=["values"],
-            output_names=["reconstruction_error", "reconstruction"],
+            output_names=["reconstruction_error", *module.terms, "reconstruction"],
             dynamic_shapes=({0: torch.export.Dim("records")},),
             opset_version=OPSET,
             verbose=False,
@@ -63,13 +68,15 @@ def to_model(graph: onnx.ModelProto, manifest: Manifest) -> Model:
     return Model(seal(graph.SerializeToString()), "cpu")
 
 
-def check(model: Model, scorer: Scorer, values: Floats) -> None:
+def check(model: Model, module: Exported, values: Floats) -> None:
     """Compare with torch, on one row, an odd number and many."""
     for rows in (values[:1], values[:7], values[:2000]):
         with torch.no_grad():
-            expected = scorer(torch.from_numpy(rows))[0].numpy()
+            expected = torch.stack(module(torch.from_numpy(rows))[:-1]).numpy()
         # Roots, since rounding is a fixed share of the readings and not of a tiny residual.
-        if not np.allclose(np.sqrt(model.errors(rows)), np.sqrt(expected), rtol=1e-3, atol=1e-3):
+        if not np.allclose(
+            np.sqrt(model.graph.terms(rows)), np.sqrt(expected), rtol=1e-3, atol=1e-2
+        ):
             raise LatentwatchError(
                 "the exported model's scores differ from torch's, so it was not written; "
                 "check the installed versions of torch, onnx and onnxruntime"

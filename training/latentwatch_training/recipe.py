@@ -1,6 +1,7 @@
 """Everything that a user can choose about training."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args, get_origin, get_type_hints
@@ -11,6 +12,8 @@ from latentwatch.runtime import DeviceChoice
 
 MAX_WIDTH = 4096
 
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -19,6 +22,17 @@ class Recipe:
     label_column: str | None = None  # rows where it is not 0 stay out of training
     tag_columns: Sequence[str] = ()
     ignore: Sequence[str] = ()
+    context: Sequence[str] = ()  # inputs that explain the others, but are never blamed
+    counters: Sequence[str] = ()  # running totals, beyond those that are recognised
+    missing_values: Sequence[float] = ()
+
+    start: object = None  # the healthy period, as times like those of the time column
+    until: object = None
+    exclude: Sequence[object] = ()  # each "FROM..UNTIL", or a pair
+    first: int | None = None  # rows of each asset
+    trim: bool = True  # whether the `auto` score leaves out what looks like faults
+    baseline: str = "auto"  # or "off", or a window such as "4h"
+    asset_baseline: int | None = None  # records
 
     network: Literal["autoencoder", "pca"] = "autoencoder"
     shape: Sequence[int] = ()  # of one record: (length,) or (height, width) makes it convolutional
@@ -45,7 +59,7 @@ class Recipe:
                 choices = ", ".join(get_args(hint))
                 raise LatentwatchError(f"{name} must be one of {choices}, not {value!r}")
             if get_origin(hint) is Sequence:  # one name or size may stand for a list of one
-                items = (value,) if isinstance(value, str | int) else value or ()
+                items = (value,) if isinstance(value, str | int | float) else value or ()
                 object.__setattr__(self, name, tuple(items))
         check_rate(self.false_alarm_rate)
         for name in ("bottleneck", "hidden", "shape"):
@@ -54,6 +68,12 @@ class Recipe:
                 raise LatentwatchError(f"{name} takes whole numbers from 1 to {MAX_WIDTH}")
         _require(0.05 <= self.holdout <= 0.5, "holdout must be from 0.05 to 0.5")
         _require(0 <= self.dropout < 1, "dropout must be at least 0 and under 1")
+        for count in (self.first, self.asset_baseline):
+            _require(count is None or count >= 1, "first and asset_baseline must be at least 1")
+        _require(
+            self.baseline in ("auto", "off") or bool(self.window),
+            "baseline must be auto, off, or a time such as 90s, 30m, 4h or 2d",
+        )
         _require(self.steps >= 20, "steps must be at least 20")
         _require(0 <= self.seed < 2**32, "the seed must be from 0 to 4294967295")
         _require(len(self.shape) <= 2, "shape must be LENGTH or HEIGHT,WIDTH")
@@ -65,6 +85,17 @@ class Recipe:
             self.network == "autoencoder" or not (self.hidden or self.sweep_hidden),
             "PCA has no hidden layers; leave out hidden and sweep_hidden",
         )
+
+    @property
+    def blends(self) -> bool:
+        """Whether the score is more than the reconstruction error. For images it is not."""
+        return self.score == "auto" and not self.shape
+
+    @property
+    def window(self) -> float | None:
+        """The trailing baseline's length in seconds, if one was given."""
+        given = re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h|d)", self.baseline)
+        return float(given[1]) * _SECONDS[given[2][0]] if given else None
 
     @property
     def kind(self) -> Literal["dense", "conv", "pca"]:

@@ -1,17 +1,20 @@
 """Choose the rows and columns to learn from, and account for all that is left out."""
 
 import math
+import reprlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from latentwatch.batch import Floats
+from latentwatch.batch import Batch, Floats
 from latentwatch.errors import LatentwatchError, listing
+from latentwatch.history import History, Ints, Mask
 from latentwatch.survey import Survey, survey
-from latentwatch.tables import numbers, readings
-from latentwatch.times import read_times
+from latentwatch.tables import meta_scalars, seconds, to_batch
+from latentwatch.tables import numbers as as_numbers
+from latentwatch_training.period import healthy_period
 from latentwatch_training.recipe import Recipe
 
 FEWEST_ROWS = 30
@@ -21,58 +24,120 @@ _NORMAL_WORDS = ("normal", "ok", "good", "healthy", "no", "n")
 
 @dataclass(frozen=True)
 class Rows:
+    """The rows of the healthy period, in the order in which a service would have met them."""
+
     survey: Survey
-    normal: Floats  # (rows, sensors), oldest first if `in_time_order`
-    anomalies: Floats  # those that the label column marks
-    in_time_order: bool
+    values: Floats  # (rows, sensors), with NaN for missing readings
+    assets: list[str]
+    seconds: Floats  # NaN where unknown
+    numbers: Ints  # in the user's data, from 0
+    marked: Mask  # by the label column
+    in_order: bool  # whether one row follows another, or they are just a set
     notices: list[str]
+
+    @cached_property
+    def slots(self) -> Ints:
+        return History().slots(self.assets, len(self.assets))
+
+    @cached_property
+    def by_asset(self) -> Ints:
+        return np.argsort(self.slots, kind="stable")
+
+    @cached_property
+    def by_time(self) -> Ints:
+        return np.argsort(self.seconds, kind="stable")
+
+    @cached_property
+    def pauses(self) -> Floats:
+        """The seconds from each row to its asset's next, where time moves on."""
+        pauses = np.diff(self.seconds[self.by_asset])
+        forward: Floats = pauses[(np.diff(self.slots[self.by_asset]) == 0) & (pauses > 0)]
+        return forward
 
 
 def select_rows(table: pl.DataFrame, recipe: Recipe) -> Rows:
-    found = survey(
-        table,
-        time_column=recipe.time_column,
-        asset_column=recipe.asset_column,
-        label_column=recipe.label_column,
-        tag_columns=recipe.tag_columns,
-        ignore=recipe.ignore,
-    )
-    _check_sensors(found, recipe)
-    notices = [f"Left out {name!r}: {found.skipped[name]}." for name in found.guessed]
+    def examine(table: pl.DataFrame) -> Survey:
+        return survey(
+            table,
+            time_column=recipe.time_column,
+            asset_column=recipe.asset_column,
+            label_column=recipe.label_column,
+            tag_columns=recipe.tag_columns,
+            ignore=recipe.ignore,
+            missing_values=recipe.missing_values,
+            keep=(*recipe.context, *recipe.counters),
+        )
 
-    batch = readings(table, found.columns.sensors)
-    usable = (np.abs(batch.values) < np.finfo(np.float32).max).all(axis=1)
-    if not usable.all():
-        first = int(usable.argmin())
+    found = examine(table)
+    columns = found.columns
+    assets = Batch(np.empty((len(table), 0)), meta_scalars(table, columns, ["asset"])).assets()
+    times = seconds(table, columns)
+    numbers = _in_sequence(assets, times)
+    numbers = healthy_period(numbers, assets, times, recipe)
+    notices = []
+    if len(numbers) < len(table):
+        notices.append(f"Kept the {len(numbers):,} of {len(table):,} rows in the chosen period.")
+        found = examine(table[numbers])
+    if columns.time_column and np.isnan(times).all():
+        notices.append(
+            f"The times in {columns.time_column!r} cannot be read; the rows' order stands in."
+        )
+    _check_sensors(found, recipe)
+    notices += [f"Left out {name!r}: {found.skipped[name]}." for name in found.guessed]
+
+    batch = to_batch(table, found.columns, ())
+    usable: Mask = np.fmax.reduce(np.abs(batch.values), axis=1) < np.finfo(np.float32).max
+    usable[list(batch.rejected)] = False
+    if len(unusable := numbers[~usable[numbers]]):
+        first = int(unusable.min())
         reason = batch.rejected.get(first, "a reading is infinite or beyond 3e38")
         notices.append(
-            f"Left out {np.sum(~usable):,} of {len(table):,} rows that lack a usable number. "
+            f"Left out {len(unusable):,} unusable rows. "
             f"The first is data row {first + 1:,}: {reason}."
         )
-    marked = np.zeros(len(table), bool)
-    if recipe.label_column:
-        marked = _marked(table[recipe.label_column])
-        notices.append(f"Left out {marked.sum():,} rows that {recipe.label_column!r} marks.")
-
-    order = np.arange(len(table))
-    if time_column := found.columns.time_column:
-        times = read_times(table[time_column])
-        if times is None:
-            notices.append(
-                f"{time_column!r} is neither ISO 8601 nor a number, so the rows' order is "
-                "taken as their order in time."
-            )
-        else:
-            order = np.argsort(times.to_physical().to_numpy(), kind="stable")
-    normal = batch.values[order[(usable & ~marked)[order]]]
-    if len(normal) < FEWEST_ROWS:
-        raise LatentwatchError(
-            f"only {len(normal)} rows can be trained on; give at least {FEWEST_ROWS}. "
-            + " ".join(notices[len(found.guessed) :])
+    numbers = numbers[usable[numbers]]
+    values = batch.values[numbers]
+    if (gaps := np.isnan(values).sum(axis=0)).any():
+        name, worst = (
+            found.columns.sensors[gaps.argmax()],
+            table[found.columns.sensors[gaps.argmax()]],
         )
-    if not np.ptp(normal, axis=0).any():
+        text = worst.filter(as_numbers(worst)[1])
+        example = f" (such as {reprlib.repr(text[0])})" if len(text) else ""
+        notices.append(
+            f"Estimated {gaps.sum():,} missing readings from the others, "
+            f"most of them in {name!r}{example}."
+        )
+    marked = np.zeros(len(numbers), bool)
+    if recipe.label_column:
+        marked = _marked(table[recipe.label_column])[numbers]
+        notices.append(f"Left out {marked.sum():,} rows that {recipe.label_column!r} marks.")
+    if (count := np.sum(~marked)) < FEWEST_ROWS:
+        raise LatentwatchError(
+            " ".join(
+                [
+                    f"only {count} rows can be trained on; give at least {FEWEST_ROWS}.",
+                    *notices[-2:],
+                ]
+            )
+        )
+    if not (np.fmax.reduce(values[~marked]) > np.fmin.reduce(values[~marked])).any():
         raise LatentwatchError("every sensor is constant; give data in which the readings vary")
-    return Rows(found, normal, batch.values[usable & marked], time_column is not None, notices)
+    in_order = bool(columns.time_column or recipe.asset_baseline or recipe.counters)
+    own_assets = [assets[number] for number in numbers.tolist()]
+    return Rows(found, values, own_assets, times[numbers], numbers, marked, in_order, notices)
+
+
+def _in_sequence(assets: list[str], times: Floats) -> Ints:
+    """The file's order, which keeps separate runs apart, unless it is shuffled or reversed."""
+    slots = History().slots(assets, len(assets))
+    order = np.argsort(slots, kind="stable")
+    backward = (np.diff(times[order]) < 0) & (np.diff(slots[order]) == 0)
+    return (
+        np.argsort(times, kind="stable")
+        if backward.sum() > len(times) / 10
+        else np.arange(len(times))
+    )
 
 
 def _check_sensors(found: Survey, recipe: Recipe) -> None:
@@ -85,6 +150,10 @@ def _check_sensors(found: Survey, recipe: Recipe) -> None:
         )
     if "body" in (*sensors, *(name for names in found.columns.meta.values() for name in names)):
         raise LatentwatchError("'body' names a stream entry's JSON; rename or --ignore that column")
+    if unusable := [name for name in (*recipe.context, *recipe.counters) if name not in sensors]:
+        raise LatentwatchError(f"{unusable[0]!r} is not a sensor: {found.skipped[unusable[0]]}")
+    if set(sensors) <= set(recipe.context):
+        raise LatentwatchError("every sensor is context; leave some to be watched")
     if recipe.shape and math.prod(recipe.shape) != len(sensors):
         raise LatentwatchError(
             f"the shape holds {math.prod(recipe.shape)} values, but the data has "
@@ -92,9 +161,9 @@ def _check_sensors(found: Survey, recipe: Recipe) -> None:
         )
 
 
-def _marked(label: pl.Series) -> NDArray[np.bool_]:
+def _marked(label: pl.Series) -> Mask:
     """Zero, false, blank and words such as "normal" mark a normal row."""
-    values, is_text = numbers(label)
+    values, is_text = as_numbers(label)
     marked = values.fill_nan(0) != 0
     if is_text.any():
         words = label.cast(pl.String).str.strip_chars().str.to_lowercase()

@@ -6,20 +6,32 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import msgspec
+import numpy as np
 import torch
 
-from latentwatch.batch import Floats
+from latentwatch.batch import Batch, Floats
 from latentwatch.errors import LatentwatchError
-from latentwatch.manifest import Calibration, Manifest
+from latentwatch.manifest import Blend, Calibration, Conditioning, Manifest
 from latentwatch.model import Model
 from latentwatch.tables import as_table
 from latentwatch_training import export
+from latentwatch_training.blending import (
+    first_blend,
+    persistence,
+    residual_scale,
+    score_rows,
+    weighed,
+)
 from latentwatch_training.blocks import Blocks, make_blocks
+from latentwatch_training.conditioning import conditioned, for_serving, plan_conditioning
 from latentwatch_training.layers import Grid, best_layers, sweep_layers
 from latentwatch_training.recipe import Recipe
-from latentwatch_training.rows import Rows, select_rows
+from latentwatch_training.rows import FEWEST_ROWS, Rows, select_rows
+from latentwatch_training.statistics import filled, whitening
 from latentwatch_training.sweep import Progress, Trial, choose, sweep_autoencoder, sweep_pca
+from latentwatch_training.terms import further_terms
 from latentwatch_training.thresholds import calibrate
+from latentwatch_training.trimming import Period, as_periods, find_faults, stand_out
 
 log = logging.getLogger("latentwatch")
 
@@ -31,6 +43,8 @@ class Study:
     model: Model
     recipe: Recipe  # with the device that was used
     rows: Rows
+    notices: list[str]  # what was decided about the data, in plain words
+    trimmed: list[Period]
     trials: list[Trial]
     pca: list[Trial]
     chosen: Trial
@@ -41,42 +55,84 @@ class Study:
 def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None) -> Study:
     recipe = replace(recipe, device="cuda" if _use_cuda(recipe) else "cpu")
     rows = select_rows(as_table(data), recipe)
-    for notice in rows.notices:
+    plan, decisions = plan_conditioning(rows, recipe)
+    notices = [*rows.notices, *decisions]
+    for notice in notices:
         log.warning("%s", notice)
-    blocks = make_blocks(rows, recipe)
+    inputs, warm = conditioned(rows, plan)
+    inputs, candidates = filled(inputs, by_others=not recipe.shape), warm & ~rows.marked
+    if candidates.sum() < FEWEST_ROWS / 2:
+        raise LatentwatchError("too few rows have a baseline to go by; give longer unbroken runs")
+    trims = recipe.trim and recipe.blends
+    faulty = find_faults(rows, inputs, candidates) if trims else np.zeros(len(inputs), bool)
+    blocks = make_blocks(rows, inputs, candidates & ~faulty, recipe)
 
-    with _repeatable():
-        if recipe.network == "pca":
-            trials = pca = sweep_pca(blocks, recipe, recipe.bottleneck)
-        else:
-            trials, pca = sweep_autoencoder(blocks, recipe, progress), sweep_pca(blocks, recipe)
+    with _repeatable(recipe.seed):
+        recipe, trials, pca, grid = _sweep(blocks, recipe, progress)
         chosen = choose(trials, len(blocks.centre))
-        grid = sweep_layers(blocks, recipe, trials, progress) if recipe.sweep_hidden else None
-        if grid and (layers := best_layers(grid, chosen.point.bottleneck)) != recipe.layers:
-            recipe = replace(recipe, hidden=layers)
-            trials = sweep_autoencoder(blocks, recipe, progress)
-            chosen = choose(trials, len(blocks.centre))
-        progress("Exporting to ONNX", 0)
-        scorer = export.Scorer(chosen.network, blocks.centre, blocks.scale, recipe.loss).cpu()
-        graph = export.to_graph(scorer)
+        progress("Exporting and calibrating", 0)
+        blend = first_blend(rows, inputs, candidates & ~faulty, blocks) if recipe.blends else None
+        manifest = _manifest(rows, blocks, recipe, trials, chosen, for_serving(plan), blend)
+        module = export.Exported(
+            chosen.network, blocks, recipe.loss, further_terms(blocks, manifest)
+        )
+        graph = export.to_graph(module.cpu())
 
-    # The threshold comes from the very function that will serve, so the model is sealed twice.
-    manifest = _manifest(rows, blocks, recipe, trials, chosen)
-    uncalibrated = export.to_model(graph, manifest)
-    export.check(uncalibrated, scorer, blocks.held_out)
-    scores = uncalibrated.errors(blocks.held_out)
-    calibration = calibrate(scores)
-    threshold = calibration.threshold(recipe.false_alarm_rate)
-    manifest = msgspec.structs.replace(manifest, calibration=calibration, threshold=threshold)
-    progress("Exporting to ONNX", 1)
+    def revised(**changes: object) -> Model:
+        return export.to_model(graph, msgspec.structs.replace(model.manifest, **changes))
+
+    # From here on, every figure comes from the very function that will serve.
     model = export.to_model(graph, manifest)
-    faulty = {"permuted": blocks.permuted[: len(scores)], "labelled anomalies": blocks.anomalies}
-    by_block = {"validation": scores} | {
-        name: model.errors(blocks.centre + blocks.scale * block)
-        for name, block in faulty.items()
-        if len(block)
-    }
-    return Study(model, recipe, rows, trials, pca, chosen, grid, by_block)
+    export.check(model, module, inputs[blocks.held_out])
+    held_out = np.zeros(len(inputs), bool)
+    held_out[blocks.held_out] = True
+    if blend:
+        model = revised(blend=(blend := weighed(model, rows, blocks, blocks.held_out)))
+        if trims:  # the network sees faults that a linear rule does not
+            faulty |= stand_out(rows, score_rows(model, rows).score, held_out)
+        kept = np.flatnonzero(held_out & ~faulty)
+        model = revised(
+            blend=msgspec.structs.replace(blend, persistence=persistence(model, rows, kept))
+        )
+    kept = rows.by_asset[(held_out & ~faulty)[rows.by_asset]]
+    scores = score_rows(model, rows).score
+    calibration = calibrate(scores[kept])
+    model = revised(
+        calibration=calibration,
+        threshold=calibration.threshold(recipe.false_alarm_rate),
+        residual_scale=residual_scale(model, inputs[kept]),
+    )
+    progress("Exporting and calibrating", 1)
+
+    trimmed = as_periods(rows, faulty)
+    if trimmed:
+        notices.append(
+            f"Trimmed {faulty.sum():,} rows that look like faults, in {len(trimmed):,} periods; "
+            "the report lists them. If they are normal, train with --no-trim."
+        )
+        log.warning("%s", notices[-1])
+    permuted = blocks.centre + blocks.scale * blocks.permuted[: len(kept)]
+    by_block = {"validation": scores[kept], "labelled anomalies": scores[rows.marked]}
+    if not plan.counters and not plan.drift and not plan.asset_baseline:
+        by_block["permuted"] = model.score_batch(Batch(permuted, {}), 0, None).score
+    by_block = {name: values for name, values in by_block.items() if len(values)}
+    return Study(model, recipe, rows, notices, trimmed, trials, pca, chosen, grid, by_block)
+
+
+def _sweep(
+    blocks: Blocks, recipe: Recipe, progress: Progress
+) -> tuple[Recipe, list[Trial], list[Trial], Grid | None]:
+    """The recipe with the hidden layers that won, their trials, PCA's, and the other layers'."""
+    if recipe.network == "pca":
+        trials = sweep_pca(blocks, recipe, recipe.bottleneck)
+        return recipe, trials, trials, None
+    trials = sweep_autoencoder(blocks, recipe, progress)
+    grid = sweep_layers(blocks, recipe, trials, progress) if recipe.sweep_hidden else None
+    size = choose(trials, len(blocks.centre)).point.bottleneck
+    if grid and (layers := best_layers(grid, size)) != recipe.layers:
+        recipe = replace(recipe, hidden=layers)
+        trials = sweep_autoencoder(blocks, recipe, progress)
+    return recipe, trials, sweep_pca(blocks, recipe), grid
 
 
 def _use_cuda(recipe: Recipe) -> bool:
@@ -87,18 +143,27 @@ def _use_cuda(recipe: Recipe) -> bool:
 
 
 @contextmanager
-def _repeatable() -> Iterator[None]:
+def _repeatable(seed: int) -> Iterator[None]:
     """The same result for a seed, with the caller's random state left as it was."""
     with (
         torch.random.fork_rng(devices=range(torch.cuda.device_count())),
         torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
     ):
+        torch.manual_seed(seed)
         yield
 
 
 def _manifest(
-    rows: Rows, blocks: Blocks, recipe: Recipe, trials: list[Trial], chosen: Trial
+    rows: Rows,
+    blocks: Blocks,
+    recipe: Recipe,
+    trials: list[Trial],
+    chosen: Trial,
+    plan: Conditioning,
+    blend: Blend | None,
 ) -> Manifest:
+    sensors, calibration = rows.survey.columns.sensors, blocks.calibration.astype(float)
+    ranges = blocks.centre + blocks.scale * np.array([calibration.min(0), calibration.max(0)])
     return Manifest(
         **msgspec.structs.asdict(rows.survey.columns),
         centre=tuple(blocks.centre.tolist()),
@@ -107,10 +172,15 @@ def _manifest(
         bottleneck=chosen.point.bottleneck,
         hidden=recipe.layers,
         loss=recipe.loss,
-        score_kind="reconstruction",
+        score_kind="auto" if blend else "reconstruction",
+        conditioning=plan,
+        blend=blend,
+        context={name: tuple(ranges[:, sensors.index(name)].tolist()) for name in recipe.context},
+        residual_scale=(),
+        whitening=b"" if recipe.shape else whitening(calibration).astype("<f4").tobytes(),
         threshold=0.0,
         false_alarm_rate=recipe.false_alarm_rate,
-        calibration=Calibration((), ()),
+        calibration=Calibration((), (), 0),
         sweep=tuple(trial.point for trial in trials),
         calibration_rows=len(blocks.calibration),
         validation_rows=len(blocks.held_out),

@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from latentwatch_training.study import Study
+import numpy as np
 
+from latentwatch_training.study import Study
+from latentwatch_training.thresholds import likely_rates
+
+FIRST_UNIX_TIME = 1e8  # smaller times count cycles or steps, and say nothing of days
 CHANCE_AUC = 0.6  # under this, permuted rows pass for normal ones
 WEAK_AUC = 0.8
 FLAT_SPAN = 0.01  # of AUC, over all sizes and on both faulty blocks
@@ -20,7 +24,7 @@ class Verdict:
 
 def give_verdict(study: Study) -> Verdict:
     manifest, point = study.model.manifest, study.chosen.point
-    sensors, rows = len(manifest.sensors), len(study.rows.normal)
+    sensors, rows = len(manifest.sensors), manifest.calibration_rows + manifest.validation_rows
     poor, cautions = [], []
     if point.auc < CHANCE_AUC:
         poor.append(
@@ -40,17 +44,33 @@ def give_verdict(study: Study) -> Verdict:
             f"There are too few rows: {rows:,} cannot show how {sensors} sensors behave. "
             f"Train on at least {needed:,}."
         )
-    if manifest.validation_rows * manifest.false_alarm_rate < 1:
+    samples = manifest.calibration.independent_samples
+    if samples * manifest.false_alarm_rate < 1:
         cautions.append(
-            f"{manifest.validation_rows:,} validation rows cannot show a false-alarm rate of "
-            f"{manifest.false_alarm_rate:g}, so the threshold is extrapolated."
+            f"The {manifest.validation_rows:,} validation rows are worth about {samples:,.0f} "
+            f"independent ones, too few to show a false-alarm rate of "
+            f"{manifest.false_alarm_rate:g}. The threshold is set higher to allow for that; "
+            "more history would sharpen it."
         )
-    findings = poor + cautions + _observations(study)
+    findings = [*poor, *cautions, _expected_flags(study), *_observations(study)]
     if poor:
         return Verdict("poor", "This data cannot support a dependable model.", findings)
     if cautions:
         return Verdict("caution", "The model is usable, with care.", findings)
     return Verdict("good", "The model is fit for use.", findings)
+
+
+def _expected_flags(study: Study) -> str:
+    manifest, pauses = study.model.manifest, study.rows.pauses
+    records, per = 10_000.0, "in 10,000 records"
+    if len(pauses) and np.nanmin(study.rows.seconds) > FIRST_UNIX_TIME:
+        records, per = (
+            86_400 / float(np.median(pauses)),
+            "a day" + " for each asset" * bool(manifest.asset_column),
+        )
+    rates = likely_rates(manifest.calibration, manifest.false_alarm_rate)
+    low, high = (f"{float(f'{rate * records:.2g}'):,g}" for rate in rates)
+    return f"While the plant runs as it did, expect from {low} to {high} false flags {per}."
 
 
 def _observations(study: Study) -> list[str]:
@@ -73,7 +93,7 @@ def _observations(study: Study) -> list[str]:
             found[-1] += " That is higher, so try --network pca."
     if point.labelled_auc is not None:
         found.append(
-            f"On the {len(study.rows.anomalies):,} rows labelled as anomalies, the "
+            f"On the {study.rows.marked.sum():,} rows labelled as anomalies, the "
             f"reconstruction error has an AUC of {point.labelled_auc:.3f}."
         )
     return found

@@ -13,17 +13,12 @@ if body_hash ~= '' then
 end
 if partitions and tonumber(partitions) ~= #streams then return { 'repartitioned', paused_by } end
 
--- XLEN also fails on a key of the wrong type, while nothing has been written.
 local backlog = 0
-for place, stream in ipairs(streams) do
-  local surplus = redis.call('HGET', state, 'surplus:' .. place - 1) or 0
-  backlog = backlog + redis.call('XLEN', stream) + surplus
-end
+for place, stream in ipairs(streams) do backlog = backlog + backlog_of(state, stream, place - 1) end
 if backlog >= max_backlog then return { 'full', paused_by } end
 
 for at = FIRST_BLOCK, #ARGV, 3 do
   redis.call('XADD', streams[ARGV[at] + 1], '*', 'body', ARGV[at + 2])
-  -- A stream's length counts a block once. The surplus counts its other records.
   if ARGV[at + 1] ~= '1' then
     redis.call('HINCRBY', state, 'surplus:' .. ARGV[at], ARGV[at + 1] - 1)
   end

@@ -2,31 +2,22 @@
 -- Record the verdicts on a run of entries and move the cursor past them, as one step.
 -- Redis does not roll back, so whatever can refuse or fail comes before the first verdict.
 -- It runs on a full Redis, since it is what frees memory; the output budget bounds what it adds.
-local state, lease, records = KEYS[1], KEYS[2], KEYS[3]
+local state, lease, records, checkpoints = unpack(KEYS, 1, 4)
 local partition, replica, lease_ms, revision, from, to = unpack(ARGV, 1, 6)
-local entries, surplus, scored, events, budget, audit = unpack(ARGV, 7, 12)
-local HEAD = 12 -- the events follow, then the dead letters
+local entries, surplus, scored, budget, audit, checkpoint = unpack(ARGV, 7, 12)
+local COUNTS = 12 -- then the number of entries for each output, and then those entries
 local ENTRY_OVERHEAD = 32 -- bytes
 
-local outputs = {
-  { key = KEYS[4], name = 'anomalies', first = HEAD + 1, last = HEAD + events },
-  { key = KEYS[5], name = 'dead_letters', first = HEAD + events + 1, last = #ARGV },
-}
-
-local function as_map(pairs)
-  local map = {}
-  for at = 1, #pairs, 2 do map[pairs[at]] = pairs[at + 1] end
-  return map
+local outputs, last = {}, COUNTS + #KEYS - 4
+for place, name in ipairs({ 'anomalies', 'dead_letters' }) do
+  local count = ARGV[COUNTS + place]
+  if count ~= '0' then
+    table.insert(outputs, { key = KEYS[4 + place], name = name, first = last + 1, last = last + count })
+  end
+  last = last + count
 end
 
 local function number(field) return tonumber(redis.call('HGET', state, field) or 0) end
-
-local function before(a, b)
-  local a_ms, a_seq = a:match('(%d+)-(%d+)')
-  local b_ms, b_seq = b:match('(%d+)-(%d+)')
-  if a_ms ~= b_ms then return tonumber(a_ms) < tonumber(b_ms) end
-  return tonumber(a_seq) < tonumber(b_seq)
-end
 
 -- The XRANGE bound of what every consumer group has acknowledged, and the slowest group.
 local function acknowledged(key)
@@ -74,14 +65,38 @@ local function write(output)
   redis.call('HINCRBY', state, output.name .. ':bytes', output.bytes)
 end
 
--- Entries that left the stream with no verdict were trimmed or deleted by someone else.
+local function describe_input()
+  if redis.call('EXISTS', records) == 0 then
+    return { ['entries-added'] = 0, length = 0, ['last-generated-id'] = '0-0' }
+  end
+  return as_map(redis.call('XINFO', 'STREAM', records))
+end
+
+-- Whether the key was deleted and written anew, with ids that the cursor would pass over.
+local function is_new_stream()
+  local kept = number('kept:' .. partition) > 0
+  if kept and #redis.call('XRANGE', records, from, from) > 0 then return false end
+  if #redis.call('XRANGE', records, '-', from, 'COUNT', 1) == 0 then return false end
+  if not kept then return true end
+  local stream = describe_input()
+  return before(stream['last-generated-id'], from) or stream['entries-added'] < number('seen:' .. partition)
+end
+
+-- Drop what is scored. The checkpoint stands in for it when a worker starts again.
+local function trim_input()
+  redis.call('HSET', checkpoints, partition, checkpoint)
+  redis.call('XTRIM', records, 'MINID', to)
+  redis.call('XDEL', records, to)
+  redis.call('HSET', state, 'saved:' .. partition, to, 'kept:' .. partition, 0)
+end
+
+-- After trimming, entries that are neither there nor scored were removed by someone else.
 local function count_lost()
-  local stream = { ['entries-added'] = 0, length = 0 }
-  if redis.call('EXISTS', records) == 1 then stream = as_map(redis.call('XINFO', 'STREAM', records)) end
+  local stream = describe_input()
   local gone = stream['entries-added'] - stream.length
-  local unaccounted = gone - number('gone:' .. partition)
+  local unaccounted = gone - number('seen:' .. partition)
   local phantom = stream.length == 0 and number('surplus:' .. partition) or 0
-  if unaccounted ~= 0 then redis.call('HSET', state, 'gone:' .. partition, gone) end
+  if unaccounted ~= 0 then redis.call('HSET', state, 'seen:' .. partition, gone) end
   if phantom ~= 0 then redis.call('HDEL', state, 'surplus:' .. partition) end
   local lost = math.max(unaccounted, 0) + phantom
   if lost > 0 then redis.call('HINCRBY', state, 'lost', lost) end
@@ -95,36 +110,34 @@ redis.call('SET', lease, replica, 'PX', lease_ms)
 if (redis.call('HGET', state, 'cursor:' .. partition) or '0-0') ~= from then return { 'moved' } end
 if redis.call('HGET', state, 'revision') ~= revision then return { 'resettled' } end
 
--- All up to the cursor was trimmed, so an entry there belongs to a new stream under the old key.
-if #redis.call('XRANGE', records, '-', from, 'COUNT', 1) > 0 then
-  redis.call('HDEL', state, 'cursor:' .. partition)
+if is_new_stream() then
+  redis.call('HDEL', state, 'cursor:' .. partition, 'saved:' .. partition, 'kept:' .. partition)
   return { 'moved' }
 end
 -- After a failover, this server may never have seen what the worker read.
 if to ~= from and #redis.call('XRANGE', records, to, to) == 0 then return { 'moved' } end
 
+redis.call('HLEN', checkpoints) -- fails now if the key is of the wrong type
+
 for _, output in ipairs(outputs) do
-  local blocker = output.last >= output.first and make_room(output)
+  local blocker = make_room(output)
   if blocker then
     redis.call('HSET', state, 'paused_by', blocker, 'paused_partition', partition)
     return { 'paused', 0, 0, blocker }
   end
 end
 
-for _, output in ipairs(outputs) do
-  if output.last >= output.first then write(output) end
-end
+for _, output in ipairs(outputs) do write(output) end
 if to ~= from then
-  redis.call('XTRIM', records, 'MINID', to)
-  redis.call('XDEL', records, to)
   local left = math.max(number('surplus:' .. partition) - surplus, 0)
   redis.call('HSET', state, 'cursor:' .. partition, to, 'surplus:' .. partition, left)
-  redis.call('HINCRBY', state, 'gone:' .. partition, entries)
+  redis.call('HINCRBY', state, 'seen:' .. partition, entries)
+  redis.call('HINCRBY', state, 'kept:' .. partition, entries)
   redis.call('HINCRBY', state, 'records_scored', scored)
 end
+if checkpoint ~= '' then trim_input() end
 if redis.call('HGET', state, 'paused_partition') == partition then
   redis.call('HDEL', state, 'paused_by', 'paused_partition')
 end
-
-local time = redis.call('TIME')
-return { 'committed', time[1] * 1000 + math.floor(time[2] / 1000), audit == '1' and count_lost() or 0 }
+local can_audit = audit == '1' and number('kept:' .. partition) == 0
+return { 'committed', now_ms(), can_audit and count_lost() or 0 }

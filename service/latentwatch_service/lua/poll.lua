@@ -3,8 +3,7 @@
 local state, replicas = KEYS[1], KEYS[2]
 local replica, lease_ms = ARGV[1], ARGV[2]
 
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local now = now_ms()
 if replica ~= '' then redis.call('ZADD', replicas, now + lease_ms, replica) end
 redis.call('ZREMRANGEBYSCORE', replicas, '-inf', now)
 return { redis.call('HGET', state, 'settings'), redis.call('ZRANGE', replicas, 0, -1) }

@@ -8,8 +8,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from latentwatch.batch import Floats
+from latentwatch.blame import SensorShare
 from latentwatch.model import Model, Scores
-from latentwatch.tables import readings
 from latentwatch.times import read_times
 from latentwatch_training.report.histogram import (
     score_histogram,
@@ -31,21 +31,20 @@ BLAMED_ROWS = 5000
 
 def write_score_report(
     path: Path,
-    model: Model,
-    table: pl.DataFrame,
     scores: Scores,
     times: pl.Series | None,
     groups: Mapping[str, pl.Series],
 ) -> None:
+    model = scores.model
     scored, flags = ~np.isnan(scores.score), scores.is_anomaly
     figures, sensors = {}, []
     if scored.any():
-        everyone = readings(table[_sample(scored, SAMPLE)], model.sensors).values
-        flagged = readings(table[_sample(flags, BLAMED_ROWS)], model.sensors).values
-        sensors = _rank_sensors(model, everyone, flagged)
+        values, blamed = scores.batch.values, _sample(flags, BLAMED_ROWS)
+        everyone, flagged = values[_sample(scored, SAMPLE)], values[blamed]
+        sensors = _rank_sensors(model, everyone, scores.top_sensors(blamed))
         figures["time"] = _over_time(scores, scored, times)
         figures["histogram"] = score_histogram({"all rows": scores.score[scored]}, scores.threshold)
-        normal = readings(table[_sample(scored & ~flags, POINTS)], model.sensors).values
+        normal = values[_sample(scored & ~flags, POINTS)]
         first, second = (place for place, _ in sensors[:2])
         figures["scatter"] = _scatter(model, normal, flagged[:POINTS], first, second)
         for rank, (place, _) in enumerate(sensors[:SENSORS]):
@@ -71,13 +70,15 @@ def _sample(rows: Mask, most: int) -> NDArray[np.intp]:
     return np.random.default_rng(0).permutation(np.flatnonzero(rows))[:most]
 
 
-def _rank_sensors(model: Model, everyone: Floats, flagged: Floats) -> list[tuple[int, float]]:
+def _rank_sensors(
+    model: Model, everyone: Floats, flagged: list[list[SensorShare]]
+) -> list[tuple[int, float]]:
     """Each sensor's place, and the share of flagged rows in which it is blamed first."""
     blamed = dict.fromkeys(model.sensors, 0.0)
-    for top in model.blame(flagged):
+    for top in flagged:
         blamed[top[0].name] += 1 / len(flagged)
     shares = list(blamed.values())
-    moves = np.nanmax(everyone, axis=0) > np.nanmin(everyone, axis=0)
+    moves = np.fmax.reduce(everyone) > np.fmin.reduce(everyone)
     return sorted(enumerate(shares), key=lambda item: (-item[1], not moves[item[0]]))
 
 
@@ -160,7 +161,12 @@ def _scatter(model: Model, normal: Floats, flagged: Floats, across: int, up: int
                 "symbol": "star",
                 "line": {"color": "white", "width": 1.5},
             }
-            centre = {"x": [np.nanmean(x)], "y": [np.nanmean(y)], "mode": "markers", "marker": mark}
+            centre = {
+                "x": [pl.Series(x, nan_to_null=True).mean()],
+                "y": [pl.Series(y, nan_to_null=True).mean()],
+                "mode": "markers",
+                "marker": mark,
+            }
             centres.append({"name": f"centre of the {name}", **centre})
     axes = ({"title": model.sensors[place], "exponentformat": "SI"} for place in (across, up))
     return figure(clouds + centres, *axes)

@@ -1,6 +1,7 @@
 """The report on a training run."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from latentwatch_training.report.page import (
 )
 from latentwatch_training.study import Study
 from latentwatch_training.sweep import Trial
-from latentwatch_training.verdict import give_verdict
+from latentwatch_training.verdict import FIRST_UNIX_TIME, give_verdict
 
 
 def write_training_report(study: Study, path: Path) -> None:
@@ -42,8 +43,15 @@ def write_training_report(study: Study, path: Path) -> None:
         verdict=give_verdict(study),
         pca={trial.point.bottleneck: trial.point for trial in study.pca},
         influence=influence(study.grid) if study.grid else {},
+        moment=_moment,
         figures=figures,
     )
+
+
+def _moment(seconds: float) -> str:
+    if seconds > FIRST_UNIX_TIME:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
+    return "" if np.isnan(seconds) else f"{seconds:g}"
 
 
 def _curve(name: str, trials: Sequence[Trial], field: str, **line: object) -> Figure:

@@ -1,0 +1,160 @@
+"""The labelled suites and their protocols. A detector is `fit(table) -> judge`, where
+`judge(table)` gives each row's score and whether it is flagged. Training never sees a label.
+"""
+
+import numpy as np
+import polars as pl
+
+from latentwatch_training.roc import auc
+
+RATE = 0.01
+
+
+def cases(data, suite):
+    """For each file: its training rows, and its other runs with their labels."""
+    for path in sorted((data / suite).glob("*.parquet")):
+        runs = pl.read_parquet(path).partition_by("run", as_dict=True, include_key=False)
+        training = runs.pop(("train",)).drop("anomaly")
+        yield (
+            path,
+            training,
+            {
+                name: (t.drop("anomaly"), t["anomaly"].to_numpy() == 1)
+                for (name,), t in runs.items()
+            },
+        )
+
+
+def judged(data, suite, fit):
+    for _, training, runs in cases(data, suite):
+        table, labels = runs["test"]
+        yield *fit(training)(table), labels
+
+
+def average_precision(scores, labels):
+    ranked = np.sort(scores)
+    at_least = len(scores) - np.searchsorted(ranked, scores[labels])
+    hits = labels.sum() - np.searchsorted(np.sort(scores[labels]), scores[labels])
+    return np.mean(hits / at_least)
+
+
+def tep(data, fit, damage=lambda table: table):
+    [(_, training, runs)] = cases(data, "tep")
+    judge = fit(training)
+    normal_scores, normal_flags = judge(damage(runs.pop("normal")[0]))
+    faults = [[x[labels] for x in judge(damage(table))] for table, labels in runs.values()]
+    limit = np.sort(normal_scores)[-10]
+    return {
+        "tep: detected at the published limit": np.mean([scores > limit for scores, _ in faults]),
+        "tep: detected at own threshold": np.mean([flags for _, flags in faults]),
+        "tep: false alarms": normal_flags.mean(),
+    }
+
+
+def tep_with_gaps(data, fit):
+    random = np.random.default_rng(0)
+
+    def damage(table):
+        sensors = table.drop("time")
+        values = np.where(random.random(sensors.shape) < 0.1, np.nan, sensors.to_numpy())
+        return table.select("time").hstack(pl.DataFrame(values, sensors.columns))
+
+    return {f"{name}, 10% missing": value for name, value in tep(data, fit, damage).items()}
+
+
+def skab(data, fit):
+    _, flags, labels = map(np.concatenate, zip(*judged(data, "skab", fit), strict=True))
+    return {
+        "skab: F1": 2 * np.sum(flags & labels) / (flags.sum() + labels.sum()),
+        "skab: false alarms": flags[~labels].mean(),
+    }
+
+
+def servers(data, fit):
+    results = [
+        average_precision(scores, labels) for scores, _, labels in judged(data, "servers", fit)
+    ]
+    return {"servers: average precision": np.mean(results)}
+
+
+def tabular(data, fit):
+    results = [
+        (auc(s[~labels], s[labels]), flags[~labels].mean())
+        for s, flags, labels in judged(data, "tabular", fit)
+    ]
+    aucs, false_alarms = zip(*results, strict=True)
+    return {
+        "tabular: AUROC": np.mean(aucs),
+        "tabular: median false alarms": np.median(false_alarms),
+    }
+
+
+def causes(data, train):
+    """How often the first sensor named is one that the data's authors blame."""
+    hits = []
+    for path, training, runs in cases(data, "servers"):
+        model, table = train(training, false_alarm_rate=RATE), runs["test"][0]
+        history, values = (t.select(model.sensors).to_numpy() for t in (training, table))
+        distances = np.abs(values - history.mean(axis=0)) / np.maximum(history.std(axis=0), 1e-6)
+        scores, own = model.score(table), []
+        for line in path.with_suffix(".causes.txt").read_text().split():
+            span, _, numbers = line.partition(":")
+            first, last = map(int, span.split("-"))
+            rows, guilty = range(first, last + 1), [f"metric_{n}" for n in numbers.split(",")]
+            named = [top[0].name for top in scores.top_sensors(rows)]
+            farthest = np.array(model.sensors)[distances[rows].argmax(axis=1)]
+            own.append([np.isin(names, guilty).mean() for names in (named, farthest)])
+        hits.append(np.mean(own, axis=0))
+    return dict(
+        zip(
+            ("servers: first sensor right", "servers: the same by z-scores"),
+            np.mean(hits, 0),
+            strict=True,
+        )
+    )
+
+
+def waterworks(data, train):
+    [(_, training, runs)] = cases(data, "waterworks")
+    table, labels = runs["test"]
+    flags = train(training).score(table).is_anomaly
+    events = np.cumsum(np.diff(labels * 1, prepend=0) == 1)
+    return {
+        "waterworks: events caught, of 46": len(set(events[labels & flags])),
+        "waterworks: normal rows flagged": flags[~labels].mean(),
+    }
+
+
+def turbofans(data, train):
+    """Train on the first 60 cycles of 60 engines; early rows are the first 60 of the others."""
+    engines = pl.read_parquet(data / "fleet" / "turbofans.parquet")
+    options = {"asset_column": "unit", "time_column": "cycle", "first": 60, "asset_baseline": 22}
+    model, others = (
+        train(engines.filter(pl.col("unit") <= 60), **options),
+        engines.filter(pl.col("unit") > 60),
+    )
+    others = others.with_columns(
+        flag=model.score(others).is_anomaly, left=pl.max("cycle").over("unit") - pl.col("cycle")
+    )
+    warned = (
+        others.filter(pl.col("cycle") > 60, pl.col("left") >= 20)
+        .group_by("unit")
+        .agg(pl.any("flag"))
+    )
+    return {
+        "turbofans: warned 20 cycles ahead": warned["flag"].sum() / 40,
+        "turbofans: early rows flagged": others.filter(pl.col("cycle") <= 60)["flag"].mean(),
+    }
+
+
+def dirty_history(data, train):
+    """Tennessee Eastman, trained with 2% of its rows from a fault and one reading of 7999."""
+    [(_, training, runs)] = cases(data, "tep")
+    dirty = training.clone()
+    for start, fault in ((100, "fault_01"), (420, "fault_04")):
+        rows = runs[fault][0][300:305].with_columns(training["time"][start : start + 5])
+        dirty = pl.concat([dirty[:start], rows, dirty[start + 5 :]])
+    dirty[250, "xmeas_9"] = 7999
+    model = train(dirty, false_alarm_rate=RATE)
+    figures = tep(data, lambda _: lambda table: ((s := model.score(table)).score, s.is_anomaly))
+    return {f"{name}, dirty history": value for name, value in figures.items()}

@@ -1,0 +1,126 @@
+"""A record's score depends on the model and on its asset's earlier records, and on nothing else."""
+
+from datetime import timedelta
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from latentwatch import History
+from latentwatch.clock import seconds_of
+from latentwatch.simulator import simulate
+from latentwatch_training import train
+from tests.rig import Service
+
+
+def with_extras(plant):
+    return plant.with_columns(
+        litres=pl.col("flow").cum_sum().over("asset"),
+        ambient=(pl.col("time") - pl.col("time").min()).dt.total_seconds() / 50
+        + pl.col("flow") % 0.1,
+    )
+
+
+@pytest.fixture(scope="module")
+def everything():
+    """A model with every kind of history: jumps, a counter, asset baselines and a trailing one."""
+    history = with_extras(simulate(400, pumps=3))
+    model = train(history, bottleneck=2, steps=100, baseline="20s", asset_baseline=10)
+    assert model.manifest.conditioning.counters == ("litres",)
+    return model
+
+
+def messy(seed):
+    """With gaps in time, time going backwards, missing cells, empty rows and broken readings."""
+    random, plant = np.random.default_rng(seed), with_extras(simulate(70, pumps=3, seed=seed))
+    jumps = np.cumsum(random.choice([0, 15, 100, -50], len(plant), p=[0.985, 0.005, 0.005, 0.005]))
+    values = plant.drop("time", "asset")
+    cells = np.where(random.random(values.shape) < 0.03, np.nan, values.to_numpy())
+    cells[random.integers(len(cells))], cells[random.integers(len(cells)), 1] = np.nan, 1e39
+    times = plant["time"] + pl.Series(jumps * 1000).cast(pl.Duration("ms"))
+    return pl.DataFrame(cells, values.columns).with_columns(times, plant["asset"])
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 1000), st.sets(st.integers(1, 209), max_size=30))
+def test_batching_interleaving_and_interruption_change_no_score(everything, seed, cuts):
+    plant = messy(seed).with_row_index()
+    expected = everything.score(plant).score
+    turns = pl.Series(np.random.default_rng(seed).random(len(plant)) ** (1 + plant["index"] % 3))
+    plant = plant.with_columns(turn=turns).sort(pl.col("turn").cum_sum().over("asset"))
+    saved, scores = History().to_bytes(), []
+    for rows in np.split(np.arange(len(plant)), sorted(cuts)):
+        history = History.from_bytes(saved)
+        scores.append(everything.score(plant[rows], history=history).score)
+        saved = history.to_bytes()
+    np.testing.assert_allclose(np.concatenate(scores), expected[plant["index"]], 1e-4)
+
+
+def test_the_stream_gives_the_offline_scores_across_a_kill_and_new_partitions(
+    everything, redis, name, tmp_path
+):
+    everything.save(tmp_path / "m.onnx")
+    plant = messy(1).with_row_index("id")
+    for partitions, third in zip((1, 1, 3), plant.iter_slices(70), strict=True):
+        with Service(
+            redis, "--partitions", partitions, name=name, model=tmp_path / "m.onnx"
+        ) as service:
+            service.client.set_threshold(0)
+            service.client.send(third[:30])
+            service.post("/v1/records", third[30:].write_json())
+            service.drained()
+            events = sorted(service.client.events(), key=lambda event: event["id"])
+        redis.client.delete(service.key("replicas"), service.key("lease:0"))  # spare the wait
+    expected = everything.score(plant).score
+    assert [event["score"] for event in events] == pytest.approx(
+        expected[~np.isnan(expected)], 1e-4
+    )
+
+
+def test_a_lone_spike_flags_its_record_and_none_after_it(model, everything):
+    plant = with_extras(simulate(200, pumps=1, seed=3))
+    spiked = plant.clone()
+    spiked[100, "vibration"] = 500
+    for one in (model, everything):
+        flags = one.score(spiked).is_anomaly & ~one.score(plant).is_anomaly
+        assert np.flatnonzero(flags).tolist() == [100]
+
+
+@pytest.mark.parametrize("shift", [timedelta(hours=1), timedelta(hours=-1)])
+def test_history_from_before_a_gap_is_not_used(model, shift):
+    before, after = (simulate(30, pumps=1, seed=seed) for seed in (1, 2))
+    after = after.with_columns(pl.col("time") + shift)
+    together = model.score(pl.concat([before, after])).score[30:]
+    np.testing.assert_allclose(together, model.score(after).score, 1e-5)
+
+
+def test_records_with_no_history_keep_the_false_alarm_rate(model):
+    strangers = simulate(5000, seed=7).with_columns(asset=pl.int_range(pl.len()))
+    assert (
+        0
+        < model.score(strangers, model.manifest.calibration.threshold(0.05)).is_anomaly.mean()
+        < 0.05
+    )
+
+
+def test_assets_past_the_limit_are_scored_with_no_history(model, monkeypatch):
+    monkeypatch.setattr(model.scorer, "max_assets", 1)
+    plant, history = simulate(50, pumps=2), History()
+    scores = model.score(plant, history=history).score
+    assert history.assets == ["pump-1"]
+    alone = [model.score(plant[row]).score[0] for row in range(1, 100, 2)]
+    np.testing.assert_allclose(scores[1::2], alone, 1e-5)
+
+
+def test_times_are_read_in_any_usual_form():
+    forms = [
+        "2026-01-01T00:00:00Z",
+        "2026-01-01 01:00+01:00",
+        "2026-01-01",
+        1767225600,
+        "1767225600000",
+    ]
+    assert seconds_of(forms).tolist() == [1767225600] * 5
+    assert np.isnan(seconds_of([None, "soon", 10**400, "inf"])).all()
