@@ -1,5 +1,6 @@
 """What can be checked of the deployment files with no Docker engine and no cluster."""
 
+import json
 import os
 import re
 import shutil
@@ -42,8 +43,8 @@ def test_prometheus_scrapes_every_metric_that_the_deployment_files_use(service, 
     (tmp_path / "prometheus.yml").write_text(yaml.dump(settings))
     files = [path for path in (ROOT / "deploy").rglob("*") if path.is_file()]
     used = {name for path in files for name in re.findall(r"latentwatch_\w+", path.read_text())}
-    service.client.send(FAULTY)
-    service.drained()
+    service.client.send([FAULTY] * 2000)
+    wait_for(lambda: (service.status()["drift"] or {}).get("sensors"))
     address = f"127.0.0.1:{private_redis.free_port()}"
     server = private_redis.launch(
         [
@@ -61,6 +62,10 @@ def test_prometheus_scrapes_every_metric_that_the_deployment_files_use(service, 
 
     try:
         values = {one["metric"]["__name__"]: float(one["value"][1]) for one in wait_for(scraped)}
+        panels = json.loads((ROOT / "deploy" / "grafana.json").read_text())["panels"]
+        for query in (target["expr"] for panel in panels for target in panel["targets"]):
+            query = query.replace("$detector", "shared").replace("$__rate_interval", "1m")
+            assert httpx.get(f"http://{address}/api/v1/query", params={"query": query}).is_success
     finally:
         private_redis.stop(server)
     assert used <= values.keys()

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from latentwatch.errors import LatentwatchError
-from latentwatch_cli import demo, files, remote, serve, train
+from latentwatch_cli import demo, files, models, remote, serve, train
 
 app = typer.Typer(
     help="Real-time anomaly scoring for sensor data. Start with `latentwatch demo`.",
@@ -25,8 +25,11 @@ for command in (
     remote.send,
     remote.tail,
     remote.threshold,
+    remote.rules,
     remote.status,
     remote.dead_letters,
+    models.model,
+    models.retrain,
 ):
     # So that a negative threshold is read as a number, and refused for the right reason.
     app.command(context_settings={"ignore_unknown_options": command is remote.threshold})(command)

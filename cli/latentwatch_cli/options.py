@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,10 @@ def setting(variable: str, meaning: str, *names: str, **details: Any) -> Any:
     return typer.Option(*names, envvar=f"LATENTWATCH_{variable}", help=meaning, **details)
 
 
-Data = Annotated[list[Path], typer.Argument(help="CSV or Parquet files, or folders of them.")]
+Data = Annotated[list[Path], typer.Argument(help="CSV, xlsx, Parquet or JSON Lines; or a folder.")]
+DateOrder = Annotated[
+    Literal["dmy", "mdy", "ymd"] | None, typer.Option(help="For dates that could be read two ways.")
+]
 Device = Annotated[
     Literal["auto", "cuda", "cpu"], setting("DEVICE", "auto takes CUDA if it really loads.")
 ]
@@ -41,11 +45,20 @@ def whole_numbers(text: str | None, option: str) -> tuple[int, ...]:
         raise LatentwatchError(f"{option} takes whole numbers, such as 2,8; not {text!r}") from None
 
 
+def rule_values(texts: list[str] | None) -> dict[str, Any]:
+    try:
+        return {
+            name.replace("-", "_"): json.loads(x) for name, x in (t.split("=") for t in texts or ())
+        }
+    except ValueError:
+        raise LatentwatchError("write each rule as NAME=NUMBER, such as on_delay=5") from None
+
+
 def keep_input(output: Path, *inputs: Path) -> None:
     """Refuse, before any work is done, an output that cannot or must not be written."""
     if output.is_dir():
         raise LatentwatchError(f"{output} is a folder; name a file to write")
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+    if any(output.resolve() == path.resolve() for path in inputs):
         raise LatentwatchError(f"{output} is also an input; name another file to write")
 
 

@@ -1,13 +1,24 @@
 """The commands that talk to a running service."""
 
 import json
+from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from latentwatch.errors import LatentwatchError
-from latentwatch_cli.options import AdminToken, ApiToken, Data, DataDir, Port, setting
+from latentwatch_cli.options import (
+    AdminToken,
+    ApiToken,
+    Data,
+    DataDir,
+    DateOrder,
+    Port,
+    rule_values,
+    setting,
+)
 
 if TYPE_CHECKING:
     from latentwatch.client import Client
@@ -17,7 +28,7 @@ Detector = Annotated[str | None, setting("DETECTOR", "Needed if several are serv
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 
 
-def _client(
+def connect(
     url: str | None,
     port: int,
     detector: str | None,
@@ -38,17 +49,22 @@ def _client(
 
 def send(
     data: Data,
+    date_order: DateOrder = None,
     url: Url = None,
     port: Port = 8000,
     detector: Detector = None,
     api_token: ApiToken = None,
 ) -> None:
     """Send the rows of files to a service."""
+    from latentwatch.reading import Reader
     from latentwatch_cli import terminal
 
-    with _client(url, port, detector, api_token) as client:
-        sent = client.send(data)
-    terminal.show_gaps(sent.rejected, sent.missing)
+    with connect(url, port, detector, api_token) as client:
+        reader = Reader(client.columns(), date_order)
+        sent = client.send(reader.pieces(data))
+    reader.tally.log()
+    missing = Counter(chain.from_iterable(sent.missing.values()))
+    terminal.show_gaps(len(sent.rejected), sent.rejected, missing)
     if not sent.accepted:
         raise LatentwatchError("no row was accepted; mend the file and send it again")
     print(f"{sent.accepted:,} records accepted.")
@@ -58,6 +74,7 @@ def tail(
     last: Annotated[int, Option("--last", "-n", help="How many earlier events to show.")] = 10,
     everything: Annotated[bool, Option("--all", help="Show all the earlier events.")] = False,
     follow: Annotated[bool, Option(help="Wait for new events.")] = True,
+    incidents: Annotated[bool, Option("--incidents", help="Show incidents instead.")] = False,
     as_json: AsJson = False,
     url: Url = None,
     port: Port = 8000,
@@ -67,9 +84,14 @@ def tail(
     """Show flagged records as they come."""
     from latentwatch_cli import terminal
 
-    with _client(url, port, detector, api_token) as client:
-        for event in client.events(last=None if everything else last, follow=follow):
-            print(json.dumps(event) if as_json else terminal.event_line(event), flush=True)
+    with connect(url, port, detector, api_token) as client:
+        read, line = (
+            (client.incidents, terminal.incident_line)
+            if incidents
+            else (client.events, terminal.event_line)
+        )
+        for entry in read(last=None if everything else last, follow=follow):
+            print(json.dumps(entry) if as_json else line(entry), flush=True)
 
 
 def threshold(
@@ -85,7 +107,7 @@ def threshold(
     data_dir: DataDir = None,
 ) -> None:
     """Print a service's threshold, or change it."""
-    with _client(url, port, detector, api_token, admin_token, data_dir) as client:
+    with connect(url, port, detector, api_token, admin_token, data_dir) as client:
         if value is None and false_alarm_rate is None:
             print(client.threshold())
         else:
@@ -96,8 +118,23 @@ def status(
     url: Url = None, port: Port = 8000, detector: Detector = None, api_token: ApiToken = None
 ) -> None:
     """Print a service's model, device, totals and backlog, as JSON."""
-    with _client(url, port, detector, api_token) as client:
+    with connect(url, port, detector, api_token) as client:
         print(json.dumps(client.status(), indent=2))
+
+
+def rules(
+    changes: Annotated[
+        list[str] | None, Argument(metavar="[RULE=VALUE]...", help="Such as on_delay=5.")
+    ] = None,
+    url: Url = None,
+    port: Port = 8000,
+    detector: Detector = None,
+    admin_token: AdminToken = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Print a service's incident rules, or change some."""
+    with connect(url, port, detector, None, admin_token, data_dir) as client:
+        print(json.dumps(client.set_rules(**rule_values(changes)), indent=2))
 
 
 def dead_letters(
@@ -112,7 +149,7 @@ def dead_letters(
     data_dir: DataDir = None,
 ) -> None:
     """List the stream input that could not be scored, one JSON object a line."""
-    with _client(url, port, detector, api_token, admin_token, data_dir) as client:
+    with connect(url, port, detector, api_token, admin_token, data_dir) as client:
         if resend:
             counts = client.resend_dead_letters()
             print(f"{counts['resent']:,} sent again; {counts['kept']:,} still cannot be scored.")

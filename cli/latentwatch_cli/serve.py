@@ -32,6 +32,12 @@ def serve(
         float | None,
         setting("OUTPUT_BUDGET", "MiB for each output stream. Default: from maxmemory.", min=0.01),
     ] = None,
+    webhook: Annotated[
+        str | None, setting("WEBHOOK", "Where to POST incidents.", metavar="URL")
+    ] = None,
+    webhook_secret: Annotated[
+        str | None, setting("WEBHOOK_SECRET", "To sign them. Default: one in the data folder.")
+    ] = None,
 ) -> None:
     """Serve models: take records over HTTP and from Redis, and write events to Redis."""
     from latentwatch.local import data_folder
@@ -44,6 +50,8 @@ def serve(
         Config(
             models=name_models(models),
             redis_url=redis,
+            webhook_url=webhook,
+            webhook_secret=webhook_secret,
             host=host,
             port=port,
             data_dir=data_folder(data_dir),

@@ -30,7 +30,7 @@ def plain(value: object) -> str:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str, float], None]]:
+def progress(quiet: bool = False) -> Iterator[Callable[[str, float], None]]:
     """A bar for each stage in a terminal, and a line for each elsewhere. Notices go above them."""
     logging.getLogger("latentwatch").addHandler(_Notices())
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
@@ -39,7 +39,7 @@ def progress() -> Iterator[Callable[[str, float], None]]:
 
         def advance(stage: str, done: float) -> None:
             if stage not in tasks:
-                if not aside.is_terminal:
+                if not (aside.is_terminal or quiet):
                     aside.print(stage)
                 for earlier in tasks.values():
                     bars.update(earlier, completed=1)
@@ -82,21 +82,14 @@ def show_model(manifest: Manifest, pca: Sequence[SweepPoint] = ()) -> None:
     )
 
 
-def show_gaps(rejected: Mapping[int, str], missing: Mapping[int, Sequence[str]]) -> None:
+def show_gaps(rejected: int, reasons: Mapping[int, str], missing: Counter[str]) -> None:
     if missing:
-        sensors = Counter(sensor for own in missing.values() for sensor in own)
-        aside.print(
-            f"{sensors.total():,} readings in {len(missing):,} rows hold no number, and are "
-            f"estimated from the others: {listing([name for name, _ in sensors.most_common()])}. "
-            f"The first is in data row {min(missing) + 1:,}.",
-            style="yellow",
-        )
+        names = listing([name for name, _ in missing.most_common()])
+        aside.print(f"Estimated {missing.total():,} missing readings of {names}.", style="yellow")
     if rejected:
-        first = min(rejected)
-        aside.print(
-            f"{len(rejected):,} rejected. The first is data row {first + 1:,}: {rejected[first]}.",
-            style="yellow",
-        )
+        first = min(reasons)
+        message = f"{rejected:,} rejected. The first is data row {first + 1:,}: {reasons[first]}."
+        aside.print(message, style="yellow")
 
 
 def event_line(event: Mapping[str, Any]) -> str:
@@ -111,3 +104,13 @@ def event_line(event: Mapping[str, Any]) -> str:
     )
     who = [plain(event[key]) for key in ("time", "asset", "id") if event[key] is not None]
     return "  ".join([*who, f"score {event['score']:.3g} > {event['threshold']:.3g}", causes])
+
+
+def incident_line(entry: Mapping[str, Any]) -> str:
+    about = entry["sensor"] or next((sensor["name"] for sensor in entry["top_sensors"]), None)
+    parts = [entry["time"], entry["asset"], f"{entry['kind']} {entry['state']}", about]
+    if entry["state"] == "closed":
+        parts.append(f"after {entry['duration_seconds']:,.0f} s")
+    if entry["peak"]:
+        parts.append(f"peak {entry['peak']:.3g}")
+    return "  ".join(plain(part) for part in parts if part is not None)

@@ -40,6 +40,9 @@ def run_tour(seconds: float, port: int, keep_running: bool) -> None:
         _train(model)
         _heading("2. Serve the model")
         with _serving(model, port) as url, Client(url, data_dir=folder) as client:
+            out.print(f"The dashboard is at {url}", style="bold")
+            if keep_running:
+                out.print("Ctrl-C ends the demo.")
             for shift in itertools.count(1) if keep_running else [1]:
                 _heading("3. Stream a shift in which three things break")
                 events = _stream(client, shift, seconds)
@@ -146,5 +149,7 @@ def _summarise(client: Client, events: list[Json], shift: int) -> None:
     healthy = SHIFT * PUMPS - sum(fault.stop - fault.start for fault in faults)
     rows.append(["healthy running", f"{healthy:,}", blamed[None].total(), ""])
     terminal.show_table(["", "Records", "Flagged", "Sensor blamed most"], rows, left=[0, 3])
+    for incident in client.incidents(last=2 * len(faults)):
+        out.print(terminal.incident_line(incident))
     status = client.status()
-    out.print(f"{status['records_scored']:,} records were scored on {status['device']}.")
+    out.print(f"\n{status['records_scored']:,} records were scored on {status['device']}.")

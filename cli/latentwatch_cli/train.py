@@ -1,12 +1,16 @@
 """`latentwatch train`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from latentwatch.errors import LatentwatchError
-from latentwatch_cli.options import Data, Device, keep_input, train_extra, whole_numbers
+from latentwatch_cli.options import Data, DateOrder, Device, keep_input, train_extra, whole_numbers
+
+if TYPE_CHECKING:
+    from latentwatch.model import Model
+    from latentwatch_training.recipe import Recipe
 
 
 def train(
@@ -79,18 +83,14 @@ def train(
     holdout: Annotated[float, Option(help="The share of rows kept for validation.")] = 0.3,
     steps: Annotated[int, Option(help="The most that one network trains.")] = 2000,
     seed: Annotated[int, Option(help="The same seed gives the same model.")] = 0,
+    date_order: DateOrder = None,
     device: Device = "auto",
 ) -> None:
     """Learn what normal records look like, and write the model, with a report beside it."""
-    from latentwatch.files import read_files
-    from latentwatch_cli import terminal
+    from latentwatch.reading import Reader
     from latentwatch_training.recipe import Recipe
 
-    if output.suffix.lower() != ".onnx":
-        raise LatentwatchError(f"the model's name must end in .onnx, unlike {output}")
-    report = output.with_suffix(".html")
-    keep_input(output, *data)
-    keep_input(report, *data)
+    check_output(output, *data)
     recipe = Recipe(
         time_column=time_column,
         asset_column=asset_column,
@@ -124,7 +124,19 @@ def train(
         seed=seed,
         device=device,
     )
-    table = read_files(data)
+    train_and_tell(Reader(None, date_order, asset_column).read(data), recipe, output)
+
+
+def check_output(output: Path, *inputs: Path) -> None:
+    if output.suffix.lower() != ".onnx":
+        raise LatentwatchError(f"the model's name must end in .onnx, unlike {output}")
+    for path in (output, output.with_suffix(".html")):
+        keep_input(path, *inputs)
+
+
+def train_and_tell(table: object, recipe: "Recipe", output: Path | None) -> "Model":
+    from latentwatch_cli import terminal
+
     with train_extra():
         from latentwatch_training.layers import influence
         from latentwatch_training.report.training import write_training_report
@@ -133,7 +145,6 @@ def train(
 
     with terminal.progress() as advance:
         study = run_study(table, recipe, advance)
-    study.model.save(output)
     terminal.show_model(study.model.manifest, [trial.point for trial in study.pca])
     if study.grid:
         spans = ", ".join(f"{name} {span:.4f}" for name, span in influence(study.grid).items())
@@ -143,5 +154,8 @@ def train(
     terminal.out.print(f"\n{verdict.headline}", style="bold")
     for finding in verdict.findings:
         terminal.out.print(f"- {finding}")
-    write_training_report(study, report)
-    terminal.out.print(f"\nWrote {output} and {report}")
+    if output:
+        study.model.save(output)
+        write_training_report(study, output.with_suffix(".html"))
+        terminal.out.print(f"\nWrote {output} and {output.with_suffix('.html')}")
+    return study.model

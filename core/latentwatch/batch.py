@@ -65,7 +65,9 @@ class Batch:
 
     def assets(self) -> list[str]:
         """As text, so that 7 and "7" are one asset. Records with none count as one asset too."""
-        assets = self.meta.get("asset") or [None] * len(self)
+        assets = self.meta.get("asset")
+        if not assets or (assets[0] is None and assets.count(None) == len(assets)):
+            return [""] * len(self)
         return [x if type(x) is str else "" if x is None else str(x) for x in assets]
 
     def missing(self, sensors: Sequence[str]) -> dict[int, list[str]]:

@@ -1,9 +1,11 @@
 """Name the sensors at fault. Only flagged records pay for this."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from latentwatch.batch import Floats
 from latentwatch.graph import Graph
@@ -12,6 +14,7 @@ from latentwatch.manifest import Manifest
 from latentwatch.scoring import Part
 
 TOP_SENSORS = 5
+CORRECTIONS = 2
 USUAL_RANGE = 2.0  # spreads from the centre
 
 
@@ -20,6 +23,24 @@ class SensorShare(msgspec.Struct, gc=False):
     share: float  # of the blame
     value: float
     expected: float
+
+
+@dataclass(frozen=True, slots=True)
+class Blame:
+    """All are (rows, top sensors), largest share first."""
+
+    places: Ints
+    shares: Floats
+    values: Floats
+    expected: Floats
+
+    def named(self, sensors: Sequence[str]) -> list[list[SensorShare]]:
+        names = np.array(sensors, object)[self.places]
+        columns = (names, self.shares, self.values, self.expected)
+        flat = list(map(SensorShare, *(column.ravel().tolist() for column in columns)))
+        starts = range(0, len(flat), self.places.shape[1])
+        counts = np.maximum(np.count_nonzero(self.shares, axis=1), 1).tolist()
+        return [flat[start : start + count] for start, count in zip(starts, counts, strict=True)]
 
 
 def gather(parts: Sequence[Part], rows: Ints, values: Floats) -> tuple[Floats, Floats]:
@@ -37,15 +58,15 @@ def gather(parts: Sequence[Part], rows: Ints, values: Floats) -> tuple[Floats, F
 
 def blame(
     values: Floats, inputs: Floats, jumps: Floats, broken: Mask, graph: Graph, manifest: Manifest
-) -> list[list[SensorShare]]:
+) -> Blame:
     inputs = np.where(broken, np.nan, inputs)
-    expected = graph.expected(inputs)
-    guilt = _guilt(inputs, expected, graph, manifest)
+    expected = _expected(inputs, graph)
+    guilt = _guilt(inputs, expected, graph, manifest.residual_scale)
     context = np.array([name in manifest.context for name in manifest.sensors])
     if (doubted := context[guilt.argmax(axis=1)]).any():
         # The network sided with the other sensors. Context is given, so ask what it alone implies.
         expected[doubted] = graph.expected(np.where(context, inputs[doubted], np.nan))
-        guilt = _guilt(inputs, expected, graph, manifest)
+        guilt = _guilt(inputs, expected, graph, manifest.residual_scale)
     guilt += jumps**2
     guilt[:, context] = 0
     guilt[broken.any(axis=1)] = broken[broken.any(axis=1)]
@@ -56,22 +77,23 @@ def blame(
     expected = np.where(np.isnan(inputs), expected, in_own_units)
 
     top = np.argsort(-shares, axis=1)[:, :TOP_SENSORS]
-    names = np.array(manifest.sensors, object)[top].ravel().tolist()
-    columns = [np.take_along_axis(x, top, 1) for x in (shares, values, expected)]
-    flat = list(map(SensorShare, names, *(column.ravel().tolist() for column in columns)))
-    counts = np.maximum(np.count_nonzero(columns[0], axis=1), 1).tolist()
-    return [
-        flat[start : start + n]
-        for start, n in zip(range(0, len(flat), top.shape[1]), counts, strict=True)
-    ]
+    return Blame(top, *(np.take_along_axis(x, top, 1) for x in (shares, values, expected)))
 
 
-def _guilt(inputs: Floats, expected: Floats, graph: Graph, manifest: Manifest) -> Floats:
-    """A residual counts by how unusual it is for its sensor, and more if the reading is too.
+def _expected(inputs: Floats, graph: Graph) -> Floats:
+    """One wild reading drags the whole reconstruction along, so the worst is set right first."""
+    expected = graph.expected(inputs)
+    suspects = np.arange(len(inputs)), _guilt(inputs, expected, graph, 1.0).argmax(axis=1)
+    mended = np.where(np.isnan(inputs), expected, inputs)
+    for _ in range(CORRECTIONS):
+        mended[suspects] = expected[suspects]
+        expected = graph.reconstruct(mended)
+    return expected
 
-    One wild reading drags the reconstruction of its neighbours along; this keeps it in front.
-    """
-    residual = (inputs - expected) / (graph.scale * manifest.residual_scale)
+
+def _guilt(inputs: Floats, expected: Floats, graph: Graph, usual: ArrayLike) -> Floats:
+    """A residual counts by how unusual it is for its sensor, and more if the reading is too."""
+    residual = (inputs - expected) / np.multiply(graph.scale, usual)
     distance = (inputs - graph.centre) / (graph.scale * USUAL_RANGE)
-    guilt: Floats = np.nan_to_num(residual**2 * (1 + distance**2))
+    guilt: Floats = np.fmax(residual * residual * (1 + distance * distance), 0)  # a gap: 0
     return guilt

@@ -1,22 +1,30 @@
 """Talk to a running service: send records, read events, change the threshold."""
 
 import json
-import random
 import secrets
+import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
 import httpx
 import msgspec
 
 from latentwatch import block
+from latentwatch.batch import Batch
 from latentwatch.errors import LatentwatchError
-from latentwatch.local import ADMIN_TOKEN, data_folder, is_loopback
+from latentwatch.local import ADMIN_TOKEN, REDIS_URL, data_folder, is_loopback
 from latentwatch.manifest import Columns
+from latentwatch.outbox import Outbox
+from latentwatch.patience import PassingError, persist
+from latentwatch.records import RecordReader
+
+if TYPE_CHECKING:
+    from latentwatch.direct import Direct
 
 JSON_RECORDS = 1000  # in one request
 JSON_VALUES = 100_000
@@ -26,19 +34,21 @@ POLL_SECONDS = 0.1
 _PASSING = (429, 502, 503, 504)
 
 Json = dict[str, Any]
+Missing = dict[int, list[str]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sent:
-    accepted: int
-    rejected: dict[int, str]  # the record's index -> the reason
-    missing: dict[int, list[str]]  # the record's index -> the sensors that will be estimated
+    accepted: int = 0
+    rejected: dict[int, str] = field(default_factory=dict)  # the record's index -> the reason
+    missing: Missing = field(default_factory=dict)  # -> the sensors that will be estimated
 
 
 class Client:
     """A request that fails in passing is retried for `patience` seconds, and stores nothing twice.
 
-    For a service on this machine, the admin token is found in its data folder.
+    For a service on this machine, the admin token and the private Redis are found in its data
+    folder. With `redis_url`, records go straight to Redis.
     """
 
     def __init__(
@@ -49,6 +59,7 @@ class Client:
         api_token: str | None = None,
         admin_token: str | None = None,
         data_dir: str | Path | None = None,
+        redis_url: str | None = None,
         patience: float = 60.0,
     ) -> None:
         try:
@@ -63,7 +74,9 @@ class Client:
             trust_env=not self._local,  # no proxy can reach this machine's loopback
         )
         self._api_token, self._admin_token = api_token, admin_token
-        self._token_file = data_folder(data_dir) / ADMIN_TOKEN
+        self._folder, self._detector, self._redis_url = data_folder(data_dir), detector, redis_url
+        self._direct: Direct | None = None
+        self._outbox = Outbox(lambda records: self.send(records).rejected)
         self._patience = patience
         self._reached = False
 
@@ -74,27 +87,55 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._http.close()
+        try:
+            self.flush()
+        finally:
+            self._http.close()
+            if self._direct:
+                self._direct.close()
 
     def send(self, records: object) -> Sent:
         """Store a dict, a list of dicts, a frame, an array or a file's rows in the stream."""
-        accepted, rejected, start = 0, {}, 0
-        missing: dict[int, list[str]] = {}
-        for body, count in self._parts(records):
-            try:
-                reply = self._request("POST", "/v1/records", body)
-            except LatentwatchError as error:
-                if not start:
-                    raise
-                raise LatentwatchError(
-                    f"{error} (the first {start:,} records were sent; send only the rest again)"
-                ) from None
-            accepted += reply["accepted"]
-            for item in reply["rejected"]:
-                rejected[start + item["index"]] = item["reason"]
-            missing |= {start + item["index"]: item["sensors"] for item in reply.get("missing", ())}
-            start += count
-        return Sent(accepted, rejected, missing)
+        sent, start = Sent(), 0
+        try:
+            for part in self._parts(records):
+                accepted, rejected, missing = self._store(part)
+                sent.accepted += accepted
+                sent.rejected |= {start + row: reason for row, reason in rejected.items()}
+                sent.missing |= {start + row: sensors for row, sensors in missing.items()}
+                start += accepted + len(rejected)
+        except LatentwatchError as error:
+            if not start:
+                raise
+            raise LatentwatchError(
+                f"{error} (the first {start:,} records were sent; send only the rest again)"
+            ) from None
+        return sent
+
+    def submit(self, record: Mapping[str, Any]) -> None:
+        """Return at once, and send the record along with others. Rejections are logged."""
+        self._outbox.add(record)
+
+    def flush(self) -> None:
+        """Wait until Redis holds every record that was submitted."""
+        self._outbox.flush()
+
+    def consume(
+        self,
+        group: str,
+        consumer: str | None = None,
+        *,
+        incidents: bool = False,
+        follow: bool = True,
+    ) -> Iterator[Json]:
+        """Read events through a consumer group, which Redis then keeps them for.
+
+        Each is acknowledged when the loop asks for the next, so one that the caller's code did
+        not finish comes again. Consumers of one group share the events, and need distinct names.
+        """
+        direct = self._redis()
+        stream = direct.keys.incidents if incidents else direct.keys.anomalies
+        return direct.consume(stream, group, consumer or socket.gethostname(), follow)
 
     def events(self, *, last: int | None = None, follow: bool = False) -> Iterator[Json]:
         """The flagged records that Redis holds, oldest first: all, or only the `last` few.
@@ -102,6 +143,9 @@ class Client:
         With `follow`, go on waiting for new ones.
         """
         return self._entries("/v1/anomalies", last, follow)
+
+    def incidents(self, *, last: int | None = None, follow: bool = False) -> Iterator[Json]:
+        return self._entries("/v1/incidents", last, follow)
 
     def dead_letters(self, *, last: int | None = None) -> Iterator[Json]:
         return self._entries("/v1/dead-letters", last, follow=False)
@@ -126,24 +170,77 @@ class Client:
         change = {"threshold": threshold, "false_alarm_rate": false_alarm_rate}
         return float(self._request("PUT", "/v1/admin/threshold", _as_json(change))["threshold"])
 
-    def _parts(self, records: object) -> Iterator[tuple[bytes, int]]:
-        """Bodies, each with the number of its records."""
+    def set_rules(self, **rules: float | None) -> Json:
+        """Change some of the incident rules, or none. Returns them all."""
+        if not rules:
+            return self._request("GET", "/v1/admin/rules")
+        return self._request("PUT", "/v1/admin/rules", _as_json(rules))
+
+    def models(self) -> Json:
+        return self._request("GET", "/v1/admin/models")
+
+    def upload(self, model: bytes | None) -> Json:
+        """Put the content of a model file in shadow; or with None, drop the shadow."""
+        return self._request("DELETE" if model is None else "PUT", "/v1/admin/models/shadow", model)
+
+    def promote(self) -> Json:
+        return self._activate("promote", "shadow")
+
+    def roll_back(self) -> Json:
+        return self._activate("rollback", "previous")
+
+    def download(self, path: str, **query: str) -> bytes:
+        return self._response("GET", path, None, query).content
+
+    def _activate(self, verb: str, role: str) -> Json:
+        """The model is named, so that a retry cannot go one step further."""
+        wanted = self.models()[role]
+        return self._request("POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""})
+
+    def _parts(self, records: object) -> Iterator[bytes | tuple[Batch, Columns]]:
+        """Dicts as JSON, and tables as batches."""
         if isinstance(records, Mapping):
             records = [records]
         if isinstance(records, Sequence) and all(isinstance(x, Mapping) for x in records):
             widest = max(map(len, records), default=1)
             most = max(1, min(JSON_RECORDS, JSON_VALUES // max(widest, 1)))
+            reader = RecordReader(self.columns()) if self._redis_url else None
             for start in range(0, len(records), most):
-                part = records[start : start + most]
-                yield _as_json(list(part)), len(part)
+                body = _as_json(list(records[start : start + most]))
+                yield (reader.read(body), reader.columns) if reader else body
             return
         from latentwatch import tables  # a sender of dicts never pays for polars
 
-        columns = msgspec.convert(self.status(), Columns)
-        for batch in block.split(
-            tables.to_batch(tables.as_table(records, columns.sensors), columns, columns.meta)
-        ):
-            yield block.encode(batch, columns.sensors), len(batch)
+        columns = self.columns()
+        for table in tables.pieces(records, columns):
+            for batch in block.split(tables.to_batch(table, columns, columns.meta)):
+                yield batch, columns
+
+    def _store(self, part: bytes | tuple[Batch, Columns]) -> tuple[int, Mapping[int, str], Missing]:
+        if isinstance(part, tuple) and self._redis_url:
+            batch, columns = part
+            if usable := batch.usable():
+                self._redis().append(usable, columns)
+            return len(usable), batch.rejected, batch.missing(columns.sensors)
+        body = part if isinstance(part, bytes) else block.encode(part[0], part[1].sensors)
+        reply = self._request("POST", "/v1/records", body)
+        rejected = {item["index"]: item["reason"] for item in reply["rejected"]}
+        missing = {item["index"]: item["sensors"] for item in reply.get("missing", ())}
+        return reply["accepted"], rejected, missing
+
+    def columns(self) -> Columns:
+        """The names that the active model reads."""
+        return (
+            self._redis().columns() if self._redis_url else msgspec.convert(self.status(), Columns)
+        )
+
+    def _redis(self) -> "Direct":
+        if self._direct is None:
+            from latentwatch.direct import Direct
+
+            url = self._redis_url or self._local_secret(REDIS_URL, "redis_url")
+            self._direct = Direct(url, self._detector or self.status()["detector"], self._patience)
+        return self._direct
 
     def _entries(self, path: str, last: int | None, follow: bool) -> Iterator[Json]:
         if last is not None and not 0 <= last <= PAGE:
@@ -167,62 +264,69 @@ class Client:
     def _request(
         self, method: str, path: str, body: bytes | None = None, query: Json | None = None
     ) -> Json:
+        return _read(self._response(method, path, body, query))
+
+    def _response(
+        self, method: str, path: str, body: bytes | None, query: Json | None
+    ) -> httpx.Response:
         headers = {"Idempotency-Key": secrets.token_hex(16)} if method == "POST" else {}
         if token := self._token(path):
             headers["Authorization"] = f"Bearer {token}"
         request = self._http.build_request(
             method, path, content=body, params=query, headers=headers
         )
-        deadline, pause = time.monotonic() + self._patience, 0.05
-        while True:
-            try:
-                response = self._http.send(request)
-            except httpx.TransportError as error:
-                problem = (
-                    f"cannot reach the service at {self._http.base_url} ({error}); "
-                    "start it with `latentwatch serve`, or check its URL"
-                )
-                if not self._reached and isinstance(
-                    error, httpx.ConnectError | httpx.UnsupportedProtocol
-                ):
-                    raise LatentwatchError(problem) from None  # more likely wrong than restarting
-            else:
-                self._reached = True
-                reply = _read(response)
-                if "detail" not in reply or "accepted" in reply:
-                    return reply
-                problem = f"the service answered {response.status_code}: {reply['detail']}"
-                if response.status_code not in _PASSING:
-                    raise LatentwatchError(problem)
-            if time.monotonic() + pause > deadline:
-                raise LatentwatchError(problem)
-            time.sleep(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, 1.0)
+        return persist(lambda: self._attempt(request), self._patience)
+
+    def _attempt(self, request: httpx.Request) -> httpx.Response:
+        try:
+            response = self._http.send(request)
+        except httpx.TransportError as error:
+            # One that has never answered is more likely wrong than restarting.
+            is_wrong = not self._reached and not isinstance(
+                error, httpx.ReadError | httpx.ReadTimeout
+            )
+            raise (LatentwatchError if is_wrong else PassingError)(
+                f"cannot reach the service at {self._http.base_url} ({error}); "
+                "start it with `latentwatch serve`, or check its URL"
+            ) from None
+        self._reached = True
+        if response.is_success:
+            return response
+        reply = {"detail": response.reason_phrase}
+        with suppress(LatentwatchError):
+            reply |= _read(response)
+        if "accepted" in reply:  # nothing was usable, and the reply says why
+            return response
+        kind = PassingError if response.status_code in _PASSING else LatentwatchError
+        raise kind(f"the service answered {response.status_code}: {reply['detail']}")
 
     def _token(self, path: str) -> str | None:
         if not path.startswith("/v1/admin"):
             return self._api_token or self._admin_token
-        if self._admin_token or not self._local:
-            return self._admin_token
-        try:
-            return self._token_file.read_text().strip()
-        except OSError:
-            raise LatentwatchError(
-                f"cannot read the admin token from {self._token_file}; "
-                "give --admin-token, or the service's --data-dir"
-            ) from None
+        return self._admin_token or self._local_secret(ADMIN_TOKEN, "--admin-token")
+
+    def _local_secret(self, name: str, option: str) -> str:
+        if self._local:
+            with suppress(OSError):
+                return (self._folder / name).read_text().strip()
+        place = f"there is no {self._folder / name}" if self._local else "the service is remote"
+        raise LatentwatchError(f"{place}; give {option}, or the service's --data-dir")
 
 
 def _read(response: httpx.Response) -> Json:
     try:
-        reply = msgspec.json.decode(response.content, type=dict)
+        return msgspec.json.decode(response.content, type=dict)
     except msgspec.DecodeError:
-        return {"detail": "its reply is not JSON; check that the URL is latentwatch's"}
-    return reply if response.is_success else {"detail": response.reason_phrase} | reply
+        raise LatentwatchError(
+            "the reply is not JSON; check that the URL is latentwatch's"
+        ) from None
 
 
 def _as_json(content: object) -> bytes:
-    """The standard library's encoder keeps infinity, which must be flagged and not go missing."""
+    quick = msgspec.json.encode(content, enc_hook=_plain)
+    if b"null" not in quick:
+        return quick
+    # msgspec writes infinity as null, but it must be flagged and not go missing.
     return json.dumps(content, separators=(",", ":"), default=_plain).encode()
 
 
@@ -231,4 +335,6 @@ def _plain(value: Any) -> object:
         return dict(value)
     if hasattr(value, "isoformat"):
         return value.isoformat()
+    if isinstance(value, float):
+        return float(value)
     return value.item() if hasattr(value, "item") else str(value)

@@ -8,6 +8,8 @@ import numpy as np
 
 from latentwatch.batch import Floats, Scalar
 
+FIRST_UNIX_TIME = 1e8  # smaller times count cycles or steps, and say nothing of days
+
 _EPOCH = datetime(1970, 1, 1)
 _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 _LATEST = 1e11  # seconds: the year 5138. A larger number is in a smaller unit.
@@ -15,6 +17,8 @@ _LATEST = 1e11  # seconds: the year 5138. A larger number is in a smaller unit.
 
 def seconds_of(times: Sequence[Scalar]) -> Floats:
     """From ISO 8601, or from Unix time in seconds, milli-, micro- or nanoseconds."""
+    if times and times[0] is None and times.count(None) == len(times):
+        return np.full(len(times), np.nan)
     try:
         numbers = np.array(times, float)
     except (ValueError, OverflowError):
@@ -29,6 +33,13 @@ def from_unix(numbers: Floats) -> Floats:
             return numbers
         numbers = np.where(large, numbers / 1000, numbers)
     return np.where(np.isinf(numbers), np.nan, numbers)
+
+
+def as_time(seconds: float) -> Scalar:
+    """As ISO 8601 in UTC; or as the number, if it counts cycles and not seconds since 1970."""
+    if FIRST_UNIX_TIME < seconds < _LATEST:
+        return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+    return seconds
 
 
 def _seconds(time: Scalar) -> float:

@@ -50,7 +50,7 @@ class Graph:
     def expected(self, inputs: Floats) -> Floats:
         """The reconstruction, in the sensors' own units."""
         gaps = np.isnan(inputs)
-        return self._reconstruct(
+        return self.reconstruct(
             self._refine(self._estimate(inputs), gaps) if gaps.any() else inputs
         )
 
@@ -60,10 +60,10 @@ class Graph:
 
     def _refine(self, inputs: Floats, gaps: Mask) -> Floats:
         for _ in range(REFINEMENTS):
-            inputs = np.where(gaps, self._reconstruct(inputs), inputs)
+            inputs = np.where(gaps, self.reconstruct(inputs), inputs)
         return inputs
 
-    def _reconstruct(self, inputs: Floats) -> Floats:
+    def reconstruct(self, inputs: Floats) -> Floats:
         readings: Floats = self.centre + self.scale * self._run(["reconstruction"], inputs)[0]
         return readings
 

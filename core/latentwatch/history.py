@@ -55,11 +55,6 @@ class History:
         """In the order of their slots."""
         return list(self._slots)
 
-    @property
-    def size(self) -> int:
-        """Bytes, roughly."""
-        return len(self) * (32 + sum(array[:1].nbytes for array in self._arrays.values()))
-
     def array(
         self, name: str, shape: tuple[int, ...] = (), kind: DTypeLike = float
     ) -> NDArray[Any]:
@@ -70,12 +65,17 @@ class History:
 
     def slots(self, assets: Sequence[str], limit: int) -> Ints:
         """Each asset's slot, or -1 for a newcomer once `limit` assets are known."""
+        if assets and assets[0] is assets[-1] and assets.count(assets[0]) == len(assets) > 1:
+            return self.slots(assets[:1], limit).repeat(len(assets))
         try:
             return np.fromiter(map(self._slots.__getitem__, assets), np.intp, len(assets))
         except KeyError:
             newcomers = [asset for asset in dict.fromkeys(assets) if asset not in self._slots]
             self._admit(newcomers[: max(0, limit - len(self))])
             return np.array([self._slots.get(asset, -1) for asset in assets], np.intp)
+
+    def slot(self, asset: str) -> int:
+        return self._slots.get(asset, -1)
 
     def forget(self, asset: str) -> None:
         if asset in self._slots:
@@ -140,9 +140,13 @@ class Runs:
 
     def ages(self, afresh: Mask, state: NDArray[Any]) -> Ints:
         """How many rows of its asset precede each row, since the last that starts `afresh`."""
-        rows = np.arange(len(afresh))
-        start = np.maximum.accumulate(np.where(afresh | self.is_first, rows, 0))
-        ages: Ints = rows - start + np.where(afresh[start], 0, state[self.slots][self.run])
+        column = (-1,) + (1,) * (afresh.ndim - 1)  # each column of a matrix counts on its own
+        rows = np.arange(len(afresh)).reshape(column)
+        restart = np.maximum.accumulate(np.where(afresh, rows, -1))
+        first = self.firsts[self.run].reshape(column)
+        ages: Ints = np.where(
+            restart >= first, rows - restart, rows - first + state[self.slots][self.run]
+        )
         state[self.slots] = ages[self.lasts] + 1
         return ages
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import platformdirs
 
-ADMIN_TOKEN = "admin-token"  # the file in the data folder
+ADMIN_TOKEN, REDIS_URL = "admin-token", "redis-url"  # files in the data folder
 
 
 def data_folder(chosen: str | Path | None = None) -> Path:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -85,6 +85,7 @@ class Conditioning(msgspec.Struct, frozen=True, kw_only=True):
     counters: tuple[str, ...] = ()
     asset_baseline: AssetBaseline | None = None
     drift: Drift | None = None
+    fleet: bool = False  # trained on several assets, so a record that names none has no history
     max_gap: float | None = None  # seconds; after a longer silence, the last records are stale
 
 
@@ -112,10 +113,14 @@ class Manifest(Columns, frozen=True, kw_only=True):
     blend: Blend | None  # None: the score is the reconstruction error
     context: dict[str, tuple[float, float]]  # inputs that are never blamed, with their ranges
     residual_scale: tuple[float, ...]  # each sensor's usual residual, in scaled units
+    usual_range: tuple[tuple[float, float], ...]  # that held 99% of each input in training
+    stuck_looks: tuple[int, ...]  # equal looks in a row at which a sensor is stuck; 0: never
     whitening: bytes  # float32 (sensors, sensors), from scaled units; empty for images
     threshold: float
     false_alarm_rate: float
     calibration: Calibration
+    median_score: float
+    recipe: dict[str, Any]  # the options to retrain with
     sweep: tuple[SweepPoint, ...]
     calibration_rows: int
     validation_rows: int

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latentwatch import blame, runtime
-from latentwatch.batch import Batch, Floats, screened
+from latentwatch import runtime
+from latentwatch.batch import Batch, Floats, Scalar, screened
+from latentwatch.blame import Blame, SensorShare, blame, gather
 from latentwatch.clock import seconds_of
 from latentwatch.disk import replacing
 from latentwatch.errors import LatentwatchError
@@ -55,18 +56,27 @@ class Scores:
         """The sensors that were estimated from the others, for the rows that lacked any."""
         return self.batch.missing(self.model.sensors)
 
-    def top_sensors(self, rows: Sequence[int] | Ints) -> list[list[blame.SensorShare]]:
+    def top_sensors(self, rows: Sequence[int] | Ints) -> list[list[SensorShare]]:
         """For each of these rows, the sensors most to blame, largest share first."""
-        if not len(rows):
-            return []
+        return self.blame(rows).named(self.model.sensors)
+
+    def flagged_sensors(self) -> dict[int, list[SensorShare]]:
+        """`top_sensors` for every flagged row."""
+        rows = np.flatnonzero(self.is_anomaly)
+        return dict(zip(rows.tolist(), self.top_sensors(rows), strict=True)) if len(rows) else {}
+
+    def with_assets(self, assets: Sequence[Scalar]) -> "Scores":
+        return replace(self, batch=replace(self.batch, meta={**self.batch.meta, "asset": assets}))
+
+    def blame(self, rows: Sequence[int] | Ints) -> Blame:
         rows, model = np.asarray(rows, np.intp), self.model
         values = self.batch.values[rows]
-        inputs, jumps = blame.gather(self.parts, rows, self.batch.values)
-        return blame.blame(
+        inputs, jumps = gather(self.parts, rows, self.batch.values)
+        return blame(
             values, inputs, jumps, model.scorer.broken(values), model.graph, model.manifest
         )
 
-    def to_polars(self) -> "pl.DataFrame":
+    def to_polars(self, top_sensor: bool = True) -> "pl.DataFrame":
         """The three columns, null in rejected rows; then `top_sensor`, `missing` and `rejected`."""
         import polars as pl
 
@@ -75,11 +85,16 @@ class Scores:
             rows = sorted(cells)
             return column.scatter(rows, [cells[row] for row in rows]) if rows else column
 
-        flagged = np.flatnonzero(self.is_anomaly)
-        leaders = [top[0].name for top in self.top_sensors(flagged)]
+        blamed = {}
+        if top_sensor:
+            flagged = np.flatnonzero(self.is_anomaly)
+            leaders = [
+                self.model.sensors[place] for place in self.blame(flagged).places[:, 0].tolist()
+            ]
+            blamed["top_sensor"] = sparse(dict(zip(flagged.tolist(), leaders, strict=True)))
         return pl.DataFrame(self._columns(), nan_to_null=True).with_columns(
             pl.when(pl.col("score").is_not_null()).then("is_anomaly"),
-            top_sensor=sparse(dict(zip(flagged.tolist(), leaders, strict=True))),
+            **blamed,
             missing=sparse({row: ", ".join(names) for row, names in self.missing.items()}),
             rejected=sparse(self.rejected),
         )
@@ -150,7 +165,7 @@ class Model:
         if isinstance(data, np.ndarray):
             batch = screened(tables.as_matrix(data, self.sensors), {}, self.manifest)
         else:
-            table, remembers = tables.as_table(data), self.scorer.has_history
+            table, remembers = tables.as_table(data, self.manifest), self.scorer.has_history
             batch = tables.to_batch(table, self.manifest, ["asset"] if remembers else [])
             seconds = tables.seconds(table, self.manifest) if remembers else None
         return self.score_batch(

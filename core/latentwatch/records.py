@@ -19,6 +19,7 @@ import numpy as np
 from msgspec.structs import astuple
 from pydantic_core import from_json
 
+from latentwatch import telegraf
 from latentwatch.batch import MAX_NAME_LENGTH, WORDS, Batch, Scalar, screened
 from latentwatch.errors import LatentwatchError, TooLargeError, text_reason
 from latentwatch.manifest import Columns
@@ -55,7 +56,7 @@ class RecordReader:
         self._packed = struct.Struct(f"{width}d{len(self._names)}?0d")
         self._readings = struct.Struct(f"{width}d")
         self._pick_readings = itemgetter(*self.sensors)
-        self._decode_clean = _clean_decoder(self.sensors, self._names)
+        self._decode_clean, self._decode_lines = _clean_decoders(self.sensors, self._names)
         self._pair_names: list[bytes] = []
         self._pick_pairs: Callable[[Sequence[bytes]], Sequence[bytes]] | None = None
         self._meta_pairs: list[int | None] = []
@@ -68,9 +69,10 @@ class RecordReader:
     def add_json(self, to: Rows, body: bytes) -> None:
         """Add one record or an array of them. Raises, adding nothing, if it is not JSON."""
         try:
-            records = self._decode_clean(body)
+            is_lines = body[:1] == b"{" and b"}\n{" in body
+            records = (self._decode_lines if is_lines else self._decode_clean)(body)
         except (ValueError, RecursionError):
-            for record in _checked(decode_any(body)):
+            for record in decode_any(body, self.columns):
                 self.add_record(to, record)
             return
         if type(records) is list:
@@ -163,32 +165,51 @@ def _number(sensor: str, value: object) -> float:
     raise LatentwatchError(text_reason(sensor, value))
 
 
-def _clean_decoder(sensors: Sequence[str], names: Sequence[str]) -> Callable[[bytes], Any]:
+def _clean_decoders(sensors: Sequence[str], names: Sequence[str]) -> list[Callable[[bytes], Any]]:
+    """For one record or an array, and for a record on each line."""
     keys = [*sensors, *names]
     if any(map(_NEEDS_ESCAPE.search, keys)):
-        return _refuse  # msgspec cannot give a field such a name
+        return [_refuse, _refuse]  # msgspec cannot give a field such a name
     fields: list[Any] = [(f"f{place}", float) for place in range(len(sensors))]
     fields += [(f"f{place}", Scalar, None) for place in range(len(sensors), len(keys))]
     rename = {f"f{place}": key for place, key in enumerate(keys)}
     record: Any = msgspec.defstruct("Record", fields, rename=rename, gc=False)
-    return msgspec.json.Decoder(list[record] | record).decode
+    return [
+        msgspec.json.Decoder(list[record] | record).decode,
+        msgspec.json.Decoder(record).decode_lines,
+    ]
 
 
 def _refuse(body: bytes) -> None:
     raise ValueError
 
 
-def decode_any(body: bytes) -> list[Any]:
+def decode_any(body: bytes, columns: Columns) -> list[Any]:
+    """The records of JSON, JSON Lines or Telegraf. A line that is no JSON stays as text."""
     if body.count(b"{") + body.count(b"[") > MAX_CONTAINERS:
         raise TooLargeError(
             f"the body holds more than {MAX_CONTAINERS:,} JSON objects and arrays; "
             f"send at most {MAX_RECORDS:,} records at a time"
         )
+    body = body.removeprefix(codecs.BOM_UTF8).strip()
     try:
-        content = from_json(body.removeprefix(codecs.BOM_UTF8))  # takes bare NaN and Infinity
+        content = from_json(body)  # takes bare NaN and Infinity
     except ValueError as error:
-        raise LatentwatchError(f"the body is not JSON: {error}") from None
-    return content if isinstance(content, list) else [content]
+        lines = _checked(body.split(b"\n", MAX_RECORDS)) if body.startswith(b"{") else []
+        content = [_decode_line(line) for line in lines if line.strip()]
+        if sum(isinstance(line, dict) for line in content) < max(len(content) / 2, 1):
+            raise LatentwatchError(f"the body is not JSON: {error}") from None
+    if isinstance(content, dict) and isinstance(content.get("metrics"), list):
+        content = content["metrics"]
+    items = _checked(content if isinstance(content, list) else [content])
+    return telegraf.merge(items, columns) if items and telegraf.is_metric(items[0]) else items
+
+
+def _decode_line(line: bytes) -> object:
+    try:
+        return from_json(line)
+    except ValueError:
+        return line.decode(errors="replace")
 
 
 def _checked(records: list[Any]) -> list[Any]:

@@ -48,7 +48,7 @@ class Scorer:
         sensors, self._blend = manifest.sensors, manifest.blend
         self._conditioner = Conditioner(manifest.conditioning, sensors)
         self.has_history = not self._conditioner.idle or bool(self._blend and self._blend.jump)
-        slot_bytes = 200 + 4 * JUMP_LAGS * len(sensors)
+        slot_bytes = 200 + 12 * len(sensors)  # for the last readings, or for incidents
         slot_bytes += 0 if self._conditioner.idle else 8 * (BUCKETS + 5) * len(sensors)
         self.max_assets = min(limits.MAX_ASSETS, limits.MAX_BYTES // slot_bytes)
 
@@ -99,6 +99,8 @@ class Scorer:
         if whence is None:
             return [(rows, None)] if len(rows) else []
         slots = whence.history.slots(whence.assets, self.max_assets)
+        if self._manifest.conditioning.fleet:  # nameless records may be from any of its assets
+            slots[slots == whence.history.slot("")] = -1
         rows = rows[np.argsort(slots[rows], kind="stable")]
         alone, known = np.split(rows, [np.searchsorted(slots[rows], 0)])
         groups: list[tuple[Ints, Past | None]] = [(alone, None)] if len(alone) else []

@@ -9,12 +9,12 @@ import numpy as np
 import polars as pl
 
 from latentwatch.batch import MAX_NAME_LENGTH, Floats
+from latentwatch.cells import numbers
 from latentwatch.manifest import Columns
+from latentwatch.reading.files import time_column as find_time
 from latentwatch.sessions import FEATURES
-from latentwatch.tables import numbers, require_columns
-from latentwatch.times import YEAR_FIRST
+from latentwatch.tables import require_columns
 
-_TIME_NAMES = ("time", "timestamp", "datetime", "date_time", "date time", "date")
 _LABEL_NAME = re.compile(
     r"(is[_ ]?)?(anomaly|anomalous|outlier|label|class|faulty?|failure|change_?point)s?",
     re.IGNORECASE,
@@ -31,6 +31,8 @@ class Sensor:
     count: int
     min: float
     max: float
+    missing: int
+    distinct: int
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def survey(
     require_columns(table, [*named, *keep])
 
     free = [table[name] for name in table.columns if name not in named]
-    time_column = time_column or _find_time(free)
+    time_column = time_column or find_time(pl.DataFrame(free))
     asset_column = asset_column or next((c.name for c in free if c.name.lower() == "asset"), None)
     roles = {time_column: "the time", asset_column: "the asset"}
     named |= {name: role for name, role in roles.items() if name is not None}
@@ -86,24 +88,12 @@ def survey(
     return Survey(len(table), columns, label_column, sensors, named | guessed, tuple(guessed))
 
 
-def _find_time(columns: Sequence[pl.Series]) -> str | None:
-    by_name = {column.name.lower(): column.name for column in columns}
-    if name := next((by_name[name] for name in _TIME_NAMES if name in by_name), None):
-        return name
-    return next((column.name for column in columns if _holds_dates(column)), None)
-
-
-def _holds_dates(column: pl.Series) -> bool:
-    if column.dtype != pl.String:
-        return column.dtype in (pl.Datetime, pl.Date)
-    sample = column.head(100).drop_nulls()
-    return len(sample) > 0 and sample.str.contains(YEAR_FIRST).all()
-
-
 def _examine(column: pl.Series, missing_values: Sequence[float], kept: bool) -> Sensor | str:
     """The column as a sensor, or the reason why it is none."""
     if column.name.lower() in ("id", "asset", "time"):
         return f"the record's {column.name.lower()}"
+    if column.dtype.is_temporal():
+        return "holds times"
     values, is_text = numbers(column)
     finite = values.filter(values.is_finite()).to_numpy()
     finite = finite[~np.isin(finite, missing_values)] if missing_values else finite
@@ -111,7 +101,13 @@ def _examine(column: pl.Series, missing_values: Sequence[float], kept: bool) -> 
         if is_text.sum() > len(finite):
             return f"text, such as {reprlib.repr(str(column.filter(is_text)[0]))}"
         return f"mostly empty: {len(finite):,} of {len(column):,} rows hold a number"
-    sensor = Sensor(len(finite), float(finite.min()), float(finite.max()))
+    sensor = Sensor(
+        len(finite),
+        float(finite.min()),
+        float(finite.max()),
+        len(column) - len(finite),
+        values.filter(values.is_finite()).n_unique(),
+    )
     if kept:
         return sensor
     if _LABEL_NAME.fullmatch(column.name) and np.all(finite == finite.round()):
@@ -129,4 +125,8 @@ def _counts_rows(values: Floats) -> bool:
     """Whether it nearly always rises by one step, allowing for fresh starts and dropped rows."""
     steps = np.diff(values)
     step = np.median(steps)
-    return bool(step > 0 and np.mean(np.isclose(steps, step, rtol=1e-6, atol=0)) >= _MOSTLY)
+    return bool(
+        step > 0
+        and step.is_integer()
+        and np.mean(np.isclose(steps, step, rtol=1e-6, atol=0)) >= _MOSTLY
+    )

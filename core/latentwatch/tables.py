@@ -2,42 +2,53 @@
 
 import os
 import sys
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from latentwatch.batch import MAX_NAME_LENGTH, WORDS, Batch, Floats, Scalar, screened
+from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, screened
+from latentwatch.cells import as_text, numbers
 from latentwatch.clock import from_unix, seconds_of
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.files import read_files
 from latentwatch.manifest import Columns
+from latentwatch.reading import Reader
 from latentwatch.times import read_times
 
-_WORDS = {word: str(value) for word, value in WORDS.items() if not np.isnan(value)} | {"": None}
 
-
-def as_table(data: object, sensors: Sequence[str] | None = None) -> pl.DataFrame:
-    """An array's columns are taken to be `sensors`, in order."""
+def as_table(data: object, columns: Columns | None = None) -> pl.DataFrame:
+    """An array's columns are taken to be the sensors of `columns`, in order."""
+    sensors = columns.sensors if columns else None
     if isinstance(data, pl.DataFrame):
         return data
     if isinstance(data, pl.LazyFrame):
         return data.collect()
     if isinstance(data, str | os.PathLike):
-        return read_files([Path(data)])
+        return Reader(columns).read([Path(data)])
     if isinstance(data, np.ndarray):
         values = as_matrix(data, sensors)
         names = sensors or [f"sensor_{place}" for place in range(values.shape[1])]
         return pl.DataFrame(values, schema=list(names), orient="row")
     if isinstance(data, list) and data and all(isinstance(x, str | os.PathLike) for x in data):
-        return read_files([Path(path) for path in data])
+        return Reader(columns).read([Path(path) for path in data])
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
         return _from_pandas(data)
     raise LatentwatchError(
         f"cannot read a {type(data).__name__}; give a pandas or polars frame, an array or a path"
     )
+
+
+def pieces(data: object, columns: Columns) -> Iterator[pl.DataFrame]:
+    """Like `as_table`, but files are never held whole. An iterator of tables passes through."""
+    if isinstance(data, Iterator):
+        yield from (as_table(piece, columns) for piece in data)
+    elif isinstance(data, str | os.PathLike):
+        yield from (reader := Reader(columns)).pieces([Path(data)])
+        reader.tally.log()
+    else:
+        yield as_table(data, columns)
 
 
 def as_matrix(array: Any, sensors: Sequence[str] | None) -> Floats:
@@ -53,19 +64,6 @@ def as_matrix(array: Any, sensors: Sequence[str] | None) -> Floats:
             f"in this order: {listing(sensors)}"
         )
     return values
-
-
-def numbers(column: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """Read a column as floats, and mark the cells that hold text. Those and blanks are NaN."""
-    if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
-        text = pl.repeat(False, len(column), eager=True)
-        return column.cast(pl.Float64).fill_null(np.nan), text
-    column = _as_text(column)
-    values = column.cast(pl.Float64, strict=False)
-    if values.null_count() > column.null_count():
-        column = column.str.strip_chars().str.to_lowercase().replace(_WORDS)
-        values = column.cast(pl.Float64, strict=False)
-    return values.fill_null(np.nan), values.is_null() & column.is_not_null()
 
 
 def require_columns(table: pl.DataFrame, names: Iterable[str]) -> None:
@@ -97,33 +95,47 @@ def meta_scalars(
     table: pl.DataFrame, columns: Columns, keys: Container[str]
 ) -> dict[str, list[Scalar]]:
     """Some of the meta columns, as JSON would hold them."""
-    return {key: _scalars(x) for key, x in meta_columns(table, columns).items() if key in keys}
+    return {key: scalars(x) for key, x in meta_columns(table, columns).items() if key in keys}
 
 
 def to_batch(table: pl.DataFrame, columns: Columns, keys: Container[str]) -> Batch:
     return screened(readings(table, columns.sensors), meta_scalars(table, columns, keys), columns)
 
 
+def to_padded_batch(table: pl.DataFrame, columns: Columns) -> Batch:
+    """As if each row were a JSON record: what the table lacks is missing, and no error."""
+    present = set(table.columns)
+    if absent := [name for name in columns.sensors if name not in present]:
+        if len(absent) == len(columns.sensors):
+            require_columns(table, absent)
+        table = table.with_columns(pl.lit(None).alias(name) for name in absent)
+    batch = to_batch(table, columns, columns.meta)
+    meta = {key: batch.meta.get(key) or [None] * len(batch) for key in columns.meta}
+    return Batch(batch.values, meta, batch.rejected)
+
+
 def seconds(table: pl.DataFrame, columns: Columns) -> Floats:
     """Each row's time, as the service would read it from the row."""
     times = meta_columns(table, columns).get("time")
-    if times is None:
-        return np.full(len(table), np.nan)
+    return np.full(len(table), np.nan) if times is None else seconds_in(times)
+
+
+def seconds_in(times: pl.Series) -> Floats:
     known = read_times(times)
     if known is None or not (known.dtype.is_numeric() or known.dtype in (pl.Date, pl.Datetime)):
-        return seconds_of(_as_text(times).to_list())
+        return seconds_of(as_text(times).to_list())
     if known.dtype.is_numeric():
         return from_unix(known.cast(pl.Float64).to_numpy())
     since_1970: Floats = known.dt.epoch("us").cast(pl.Float64).to_numpy() / 1e6
     return since_1970
 
 
-def _scalars(column: pl.Series) -> list[Scalar]:
+def scalars(column: pl.Series) -> list[Scalar]:
     if column.dtype.is_integer() or column.dtype.is_float() or column.dtype == pl.Boolean:
         return column.to_list()
     if column.dtype == pl.Datetime:
         column = column.dt.to_string("iso:strict")
-    column = _as_text(column)
+    column = as_text(column)
     too_long = (column.str.len_chars() > MAX_NAME_LENGTH).arg_true()
     if len(too_long):
         raise LatentwatchError(
@@ -131,13 +143,6 @@ def _scalars(column: pl.Series) -> list[Scalar]:
             "shorten it"
         )
     return column.to_list()
-
-
-def _as_text(column: pl.Series) -> pl.Series:
-    if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Duration):
-        cells = [None if cell is None else str(cell) for cell in column.to_list()]
-        return pl.Series(column.name, cells, pl.String)
-    return column.cast(pl.String)
 
 
 def _from_pandas(frame: Any) -> pl.DataFrame:

@@ -1,7 +1,9 @@
 """Read a request's body into a batch, within the limits."""
 
+import asyncio
 import gzip
 import io
+import re
 import zlib
 
 from starlette.exceptions import HTTPException
@@ -11,9 +13,14 @@ from starlette.types import Receive
 from latentwatch import block
 from latentwatch.batch import Batch
 from latentwatch.errors import LatentwatchError, TooLargeError
-from latentwatch.records import RecordReader
+from latentwatch.records import MAX_RECORDS, RecordReader
 from latentwatch_service.entries import MAX_BODY_BYTES
 from latentwatch_service.guard import Headers
+
+ARROW = b"\xff\xff\xff\xff"
+LARGE_BYTES = 2 * 2**20  # a larger body is read in a thread, so that other requests go on
+
+_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*([{\[]|$)")
 
 
 async def receive_body(receive: Receive, headers: Headers) -> bytes:
@@ -40,8 +47,32 @@ async def receive_body(receive: Receive, headers: Headers) -> bytes:
     return body
 
 
-def read_body(body: bytes, reader: RecordReader) -> Batch:
-    return block.decode(body, reader.columns) if body.startswith(block.MAGIC) else reader.read(body)
+async def read_body(body: bytes, reader: RecordReader) -> Batch:
+    if len(body) < LARGE_BYTES:
+        return _read_body(body, reader)
+    return await asyncio.to_thread(_read_body, body, reader)
+
+
+def _read_body(body: bytes, reader: RecordReader) -> Batch:
+    """The form is told by the first bytes, since senders seldom set the content type."""
+    if _JSON.match(body):
+        return reader.read(body)
+    if body.startswith(block.MAGIC):
+        return block.decode(body, reader.columns)
+    if body.startswith(ARROW):  # imported late: a service that gets only JSON needs no polars
+        from latentwatch_service.arrow import read_arrow
+
+        return read_arrow(body, reader.columns)
+    from latentwatch.reading import Reader
+    from latentwatch.tables import to_padded_batch
+
+    if max(body.count(b"\n"), body.count(b"\r")) > MAX_RECORDS + 100:
+        raise TooLargeError(f"the body holds over {MAX_RECORDS:,} rows; send it in parts")
+    try:
+        table = Reader(reader.columns).read_bytes(body)
+    except LatentwatchError as error:
+        raise LatentwatchError(f"the body is not JSON, and as CSV: {error}") from None
+    return to_padded_batch(table, reader.columns)
 
 
 def _check_size(size: int) -> None:

@@ -1,5 +1,6 @@
 """The two routes that carry records: `/v1/records` and `/v1/score`."""
 
+import asyncio
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,18 +8,20 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from latentwatch.append import Idempotency
 from latentwatch.batch import Batch
 from latentwatch.history import History
-from latentwatch_service.bodies import read_body
-from latentwatch_service.connection import REDIS_ERRORS
+from latentwatch.model import Scores
+from latentwatch.redis_clients import REDIS_ERRORS
+from latentwatch_service.bodies import ARROW, read_body
 from latentwatch_service.gather import Gatherer
 from latentwatch_service.guard import Headers
-from latentwatch_service.ingest import ingest
 from latentwatch_service.service import Served
-from latentwatch_service.store import Idempotency, Receipt
+from latentwatch_service.store import Receipt
 
-Reply = tuple[int, dict[str, Any]]
+Reply = tuple[int, dict[str, Any] | bytes]  # JSON, or else Arrow
 
+LARGE_VALUES = 500_000  # more are scored in a thread, so that other requests go on
 RETRY_SOON = {"Retry-After": "1"}
 
 
@@ -33,7 +36,7 @@ class Bulk:
         self._scoring = Gatherer(self._score_together)
 
     async def records(self, body: bytes, headers: Headers) -> Reply:
-        batch = read_body(body, self.active.reader)
+        batch = await read_body(body, self.active.reader)
         usable = batch.usable()
         reply = {"accepted": len(usable), "rejected": _listed(batch.rejected)}
         if usable:
@@ -49,8 +52,17 @@ class Bulk:
         return self._conclude(202, reply, batch)
 
     async def score(self, body: bytes, headers: Headers) -> Reply:
-        batch = read_body(body, self.active.reader)
-        return self._conclude(200, await self._scoring.submit(batch), batch)
+        batch = await read_body(body, self.active.reader)
+        if not body.startswith(ARROW):
+            if batch.values.size < LARGE_VALUES:
+                return self._conclude(200, await self._scoring.submit(batch), batch)
+            return self._conclude(200, (await self._score_together([batch]))[0], batch)
+        from latentwatch_service.arrow import write_scores
+
+        scores = await self._scores([batch])
+        self._meters.counts["records_rejected"] += len(batch.rejected)
+        self._meters.count_missing(scores.missing)
+        return 200, write_scores(scores)
 
     def _conclude(self, status: int, reply: dict[str, Any], batch: Batch) -> Reply:
         if missing := batch.missing(self.active.model.sensors):
@@ -73,20 +85,35 @@ class Bulk:
         return [await self._ingest(Batch.concatenate(batches))] * len(batches)
 
     async def _ingest(self, batch: Batch, once: Idempotency | None = None) -> Receipt:
-        sensors = self.active.model.sensors
-        return await ingest(self._detector, batch, sensors, self._max_backlog, once)
+        detector, sensors = self._detector, self.active.model.sensors
+        while True:
+            partitions = detector.active.settings.partitions
+            receipt = await detector.store.append(
+                batch, sensors, partitions, self._max_backlog, once
+            )
+            if receipt.outcome != "repartitioned":
+                return receipt
+            await detector.refresh()
 
-    async def _score_together(self, batches: Sequence[Batch]) -> list[dict[str, Any]]:
-        whole = Batch.concatenate(batches)
-        model, history = self.active.model, None
-        if model.scorer.has_history and (assets := _assets_apart(batches)):
+    async def _scores(self, batches: Sequence[Batch]) -> Scores:
+        whole, history = Batch.concatenate(batches), None
+        model, threshold = self.active.model, self.active.threshold
+        fleet = model.manifest.conditioning.fleet
+        if model.scorer.has_history and (assets := _assets_apart(batches, fleet)):
             whole, history = replace(whole, meta={**whole.meta, "asset": assets}), History()
         with self._meters.inference(len(whole)):
-            scores = model.score_batch(whole, self.active.threshold, history)
+            if whole.values.size < LARGE_VALUES:
+                scores = model.score_batch(whole, threshold, history)
+            else:
+                scores = await asyncio.to_thread(model.score_batch, whole, threshold, history)
         self._meters.counts["records_answered"] += len(whole) - len(whole.rejected)
+        return scores
+
+    async def _score_together(self, batches: Sequence[Batch]) -> list[dict[str, Any]]:
+        scores = await self._scores(batches)
         score, error = scores.score.tolist(), scores.reconstruction_error.tolist()  # NaN: null
         is_anomaly = scores.is_anomaly.tolist()
-        for row in whole.rejected:
+        for row in scores.rejected:
             is_anomaly[row] = None
         replies, stop = [], 0
         for batch in batches:
@@ -103,7 +130,7 @@ class Bulk:
         return replies
 
 
-def _assets_apart(batches: Sequence[Batch]) -> list[str] | None:
+def _assets_apart(batches: Sequence[Batch], fleet: bool) -> list[str] | None:
     """A request has only its own history, so its assets get names of their own.
 
     None if no asset comes twice, for then no record has any history.
@@ -113,7 +140,11 @@ def _assets_apart(batches: Sequence[Batch]) -> list[str] | None:
     assets = [batch.assets() for batch in batches]
     if all(len(set(own)) == len(own) for own in assets):
         return None
-    return [f"{number} {asset}" for number, own in enumerate(assets) for asset in own]
+    return [
+        f"{number} {asset}" if asset or not fleet else ""
+        for number, own in enumerate(assets)
+        for asset in own
+    ]
 
 
 def _listed(rejected: Mapping[int, str]) -> list[dict[str, object]]:

@@ -25,6 +25,8 @@ class Config:
     max_backlog: int  # records
     output_budget: int | None  # bytes in each output stream; None: sized from Redis's memory
     redis_url: str | None = field(repr=False)
+    webhook_url: str | None = field(repr=False)
+    webhook_secret: str | None = field(repr=False)
     admin_token: str | None = field(repr=False)
     api_token: str | None = field(repr=False)
 

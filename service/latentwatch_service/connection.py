@@ -1,47 +1,30 @@
-"""Connect to Redis (alone, behind Sentinel or as a Cluster), and check that it is fit to use."""
+"""Connect to Redis, and check that it is fit to use."""
 
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, cast
-from urllib.parse import urlsplit
 
-from redis.asyncio import Redis, RedisCluster, Sentinel
-from redis.asyncio.cluster import ClusterNode
-from redis.asyncio.connection import parse_url
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, RedisClusterException, RedisError
+import redis.asyncio
+from redis.asyncio import Redis, RedisCluster
+from redis.exceptions import AuthenticationError, RedisError
 
 from latentwatch.errors import LatentwatchError
+from latentwatch.redis_clients import address, make_clients
 
 log = logging.getLogger("latentwatch")
 
-REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
 ASSUMED_MEMORY = 2**30  # of a Redis that has no limit, or does not tell
-
-_URL_FORMS = (
-    "use redis://[USER:PASSWORD@]HOST:PORT[/DB], rediss:// for TLS, "
-    "redis+sentinel://HOST:PORT,HOST:PORT/NAME or redis+cluster://HOST:PORT,HOST:PORT"
-)
 
 
 @asynccontextmanager
 async def connect(url: str) -> AsyncIterator[Redis]:
     async with AsyncExitStack() as stack:
-        try:
-            client = _client(url, stack)
-        except (ValueError, TypeError):  # whose text may quote the password
-            raise LatentwatchError(f"the Redis URL cannot be read; {_URL_FORMS}") from None
-        stack.push_async_callback(client.aclose)
+        clients = make_clients(url, redis.asyncio)
+        for client in clients:
+            stack.push_async_callback(client.aclose)
         for command in ("XREAD", "XRANGE", "XREVRANGE"):  # as lists, with no dict for each entry
-            client.set_response_callback(command, lambda response, **_: response)
-        yield client
-
-
-def address(url: str) -> str:
-    """Where Redis is, without the password."""
-    return url.partition("://")[2].rpartition("@")[2].partition("?")[0]
+            clients[0].set_response_callback(command, lambda response, **_: response)
+        yield clients[0]
 
 
 def explain(error: Exception, url: str) -> LatentwatchError:
@@ -77,41 +60,3 @@ async def check_server(client: Redis) -> int:
     if not all(info.get("aof_enabled", 1) for info in servers):
         log.warning("Redis has appendonly off: a crash of Redis loses records that were accepted.")
     return min(int(info.get("maxmemory") or ASSUMED_MEMORY) for info in servers)
-
-
-def _client(url: str, stack: AsyncExitStack) -> Redis:
-    options: dict[str, Any] = {
-        "protocol": 2,
-        "retry": Retry(NoBackoff(), 0),  # a command whose reply was lost would run twice
-        "socket_timeout": 5,
-        "socket_connect_timeout": 2,
-        "max_connections": 4096,
-    }
-    parts = urlsplit(url)
-    scheme, _, topology = parts.scheme.partition("+")
-    if not topology:
-        return Redis.from_url(url, socket_read_size=2**20, **options)
-
-    login, at, hosts = parts.netloc.rpartition("@")
-    default_port = 26379 if topology == "sentinel" else 6379
-    seeds = [urlsplit(f"//{host}") for host in hosts.split(",")]
-    nodes = [(seed.hostname or "", seed.port or default_port) for seed in seeds]
-    name, _, database = parts.path.strip("/").partition("/")
-    options |= parse_url(f"{scheme}://{login}{at}/{database}?{parts.query}")
-    options["ssl"] = options.pop("connection_class", None) is not None
-    if topology == "cluster":
-        cluster = RedisCluster(
-            startup_nodes=[ClusterNode(*node) for node in nodes],
-            require_full_coverage=False,
-            dynamic_startup_nodes=False,
-            **options,
-        )
-        return cast(Redis, cluster)  # it has every command used here
-    if topology != "sentinel" or not name:
-        raise ValueError
-    own = {key: value for key, value in options.items() if key.startswith(("ssl", "retry"))}
-    own |= {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")}
-    sentinel = Sentinel(nodes, sentinel_kwargs={"socket_timeout": 1, **own}, **options)
-    for watcher in sentinel.sentinels:
-        stack.push_async_callback(watcher.aclose)
-    return cast(Redis, sentinel.master_for(name))

@@ -5,9 +5,10 @@ import contextlib
 import logging
 import zlib
 
-from latentwatch_service.connection import REDIS_ERRORS
+from latentwatch.redis_clients import REDIS_ERRORS
 from latentwatch_service.detector import Detector
 from latentwatch_service.metrics import Meters
+from latentwatch_service.webhook import Webhook, deliver
 from latentwatch_service.worker import Worker
 
 log = logging.getLogger("latentwatch")
@@ -16,15 +17,19 @@ HEARTBEAT = 0.25  # seconds
 
 
 class Crew:
-    def __init__(self, detector: Detector, meters: Meters, output_budget: int) -> None:
+    def __init__(
+        self, detector: Detector, meters: Meters, output_budget: int, webhook: Webhook | None
+    ) -> None:
         self._detector, self._meters, self._budget = detector, meters, output_budget
         self._workers: dict[int, Worker] = {}
+        self._webhook, self._delivery = webhook, list[asyncio.Task[None]]()
         self._stopping = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     @property
     def healthy(self) -> bool:
-        return not self._task.done() and all(worker.healthy for worker in self._workers.values())
+        stopped = any(task.done() for task in (self._task, *self._delivery))
+        return not stopped and all(worker.healthy for worker in self._workers.values())
 
     @property
     def partitions(self) -> list[int]:
@@ -74,4 +79,10 @@ class Crew:
         for partition in partitions - self._workers.keys():
             self._workers[partition] = Worker(self._detector, partition, self._meters, self._budget)
         leaving = [self._workers.pop(partition) for partition in self._workers.keys() - partitions]
+        if self._webhook and 0 in partitions and not self._delivery:  # so one replica delivers
+            self._delivery.append(
+                asyncio.create_task(deliver(self._webhook, self._detector, self._meters))
+            )
+        elif 0 not in partitions and self._delivery:
+            self._delivery.pop().cancel()
         await asyncio.gather(*(worker.stop() for worker in leaving))

@@ -3,8 +3,8 @@
 import msgspec
 
 from latentwatch.errors import LatentwatchError
+from latentwatch.keys import partition_of
 from latentwatch_service.detector import Detector
-from latentwatch_service.keys import partition_of
 from latentwatch_service.verdicts import DeadLetter
 
 PAGE = 100
@@ -32,4 +32,4 @@ def _destination(original: bytes, detector: Detector) -> int | None:
         return None
     if batch.rejected or not batch:
         return None
-    return partition_of(batch.meta["asset"][0], detector.active.settings.partitions)
+    return partition_of(batch.assets()[0], detector.active.settings.partitions)

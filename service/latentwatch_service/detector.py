@@ -1,8 +1,8 @@
-"""A served model with its threshold, kept in step with what Redis says of them."""
+"""A served model with its settings, kept in step with what Redis says of them."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -20,77 +20,108 @@ class Active:
     """What judges records. A change replaces it whole, so no record sees half of one."""
 
     model: Model
+    shadow: Model | None
     reader: RecordReader
     settings: Settings
     threshold: float
     false_alarm_rate: float | None
 
     @classmethod
-    def of(cls, model: Model, settings: Settings) -> "Active":
-        return cls(model, RecordReader(model.manifest), settings, *settings.resolve(model))
+    def of(cls, settings: Settings, model: Model, shadow: Model | None = None) -> "Active":
+        return cls(model, shadow, RecordReader(model.manifest), settings, *settings.resolve(model))
+
+    @property
+    def models(self) -> list[Model]:
+        return [self.model, self.shadow] if self.shadow else [self.model]
 
 
 class Detector:
     def __init__(self, name: str, model: Model, store: Store) -> None:
         self.name = name
         self.store = store
-        self.active = Active.of(model, Settings(model=model.id))
+        self.active = Active.of(Settings(model=model.id, given=model.id), model)
         self.replicas = [store.replica]
         self._in_turn = asyncio.Lock()  # or a slow reply could bring back older settings
 
     async def enrol(self, partitions: int | None) -> None:
-        """Make the model that this replica was started with the active one."""
-        model = self.active.model
+        """A file that differs from the one last given becomes active. A restart changes nothing."""
+        given = self.active.model
         while True:
             old, _ = await self.store.poll()
-            base = old or self.active.settings
-            new = base.revised(model=model.id, partitions=partitions or base.partitions)
-            if old and (old.model, old.partitions) == (new.model, new.partitions):
-                self.active = Active.of(model, old)
-                return
-            if await self._settle(old, Active.of(model, new), "start", model.content):
-                return
+            new = base = old or self.active.settings
+            if base.given != given.id:
+                new = base.with_active(given.id).revised(given=given.id, shadow=None)
+            if old is None or (partitions or base.partitions) != base.partitions:
+                new = new.revised(partitions=partitions or base.partitions)
+            if new is old:
+                return await self.refresh()
+            if await self._settle(old, await self._load(new) or self._alone(new), "start", [given]):
+                return None
 
     async def refresh(self, heartbeat: bool = False) -> None:
         async with self._in_turn:
             await self._refresh(heartbeat)
 
-    async def change(self, revise: Callable[[Settings], Settings], by: str) -> Active:
+    async def change(
+        self, revise: Callable[[Settings], Settings], by: str, upload: Model | None = None
+    ) -> Active:
+        uploads = [upload] if upload else []
         async with self._in_turn:
             while True:
                 await self._refresh()
-                old = self.active
-                if await self._settle(old.settings, Active.of(old.model, revise(old.settings)), by):
-                    return self.active
+                old = self.active.settings
+                new = await self._load(revise(old), uploads)
+                if new is None:
+                    raise LatentwatchError("Redis no longer holds that model; upload it again")
+                if await self._settle(old, new, by, uploads):
+                    return new
 
     async def _refresh(self, heartbeat: bool = False) -> None:
         stored, replicas = await self.store.poll(heartbeat)
         if heartbeat:
             self.replicas = replicas
-        model, settings = self.active.model, self.active.settings
-        if stored and stored.revision == settings.revision:
+        if stored and stored.revision == self.active.settings.revision:
             return
-        if stored and stored.model != model.id and (content := await self.store.model_file()):
-            model = await asyncio.to_thread(Model, content, model.runtime.device)
-            if model.id != stored.model:  # it changed again between the two reads
-                return
-            log.info("%s: following the other replicas to model %s", self.name, model.id)
-        if stored and stored.model == model.id:
-            self.active = Active.of(model, stored)
+        if stored and (active := await self._load(stored)):
+            if active.model is not self.active.model:
+                log.info("%s: following the settings to model %s", self.name, active.model.id)
+            self.active = active
             return
-        log.warning("%s: Redis has lost the settings or the model; restoring them", self.name)
-        restored = Active.of(model, (stored or settings).revised(model=model.id))
-        await self._settle(stored, restored, "restore", model.content)
+        log.warning("%s: Redis has lost the settings or a model; restoring them", self.name)
+        restored = self._alone(stored or self.active.settings)
+        await self._settle(stored, restored, "restore", [restored.model])
 
-    async def _settle(self, old: Settings | None, new: Active, by: str, file: bytes = b"") -> bool:
+    def _alone(self, settings: Settings) -> Active:
+        """The settings with no model but the one that this replica runs."""
+        model = self.active.model
+        return Active.of(settings.revised(model=model.id, previous=None, shadow=None), model)
+
+    async def _load(self, settings: Settings, uploads: Sequence[Model] = ()) -> Active | None:
+        """None if a model that the settings name is nowhere to be had."""
+        models = {model.id: model for model in (*self.active.models, *uploads)}
+        for wanted in filter(None, (settings.model, settings.shadow)):
+            if wanted not in models:
+                if not (content := await self.store.model_file(wanted)):
+                    return None
+                models[wanted] = await self.open(content)
+        return Active.of(settings, models[settings.model], models.get(settings.shadow or ""))
+
+    async def open(self, content: bytes) -> Model:
+        return await asyncio.to_thread(Model, content, self.active.model.runtime.device)
+
+    async def _settle(
+        self, old: Settings | None, new: Active, by: str, files: Sequence[Model]
+    ) -> bool:
         note = {
             "time": datetime.now(UTC),
             "by": by,
             "model": new.model.id,
+            "shadow": new.settings.shadow,
             "threshold": new.threshold,
             "false_alarm_rate": new.false_alarm_rate,
+            "rules": new.settings.rules,
         }
-        outcome = await self.store.settle(old, new.settings, note, file)
+        outcome = await self.store.settle(old, new.settings, new.model.manifest, note, files)
         if old and outcome == "not drained":
             raise LatentwatchError(
                 f"{self.name} has unscored records in its {old.partitions} partition(s); serve "

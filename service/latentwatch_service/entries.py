@@ -11,7 +11,8 @@ import numpy as np
 from latentwatch import block
 from latentwatch.batch import Batch, Floats
 from latentwatch.errors import LatentwatchError
-from latentwatch.records import MAX_RECORDS, RecordReader, Rows, decode_any
+from latentwatch.manifest import Columns
+from latentwatch.records import RecordReader, Rows, decode_any
 
 Entry = tuple[bytes, list[bytes]]  # its id; then name, value, name, value...
 
@@ -89,7 +90,7 @@ def read_entries(
     return intake
 
 
-def originals(entry: Entry) -> Callable[[int], str]:
+def originals(entry: Entry, columns: Columns) -> Callable[[int], str]:
     """What was sent for each record of an entry: its part of an array or block, or the whole."""
     fields = dict(zip(entry[1][::2], entry[1][1::2], strict=True))
     body = fields.get(b"body")
@@ -103,7 +104,7 @@ def originals(entry: Entry) -> Callable[[int], str]:
                 {key: column[row] for key, column in meta.items()}
                 | dict(zip(sensors, values[row].tolist(), strict=True))
             )
-        if len(body) <= MAX_BODY_BYTES and 1 < len(items := decode_any(body)) <= MAX_RECORDS:
+        if len(body) <= MAX_BODY_BYTES and len(items := decode_any(body, columns)) > 1:
             return lambda row: _as_json(items[row])
     return lambda _: _as_text(body[: 2**20])
 

@@ -12,13 +12,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from latentwatch.errors import LatentwatchError, TooLargeError
+from latentwatch.redis_clients import REDIS_ERRORS
 from latentwatch_service.bodies import receive_body
 from latentwatch_service.bulk import RETRY_SOON, Bulk
-from latentwatch_service.connection import REDIS_ERRORS
 from latentwatch_service.guard import Guard
 from latentwatch_service.service import Served, Service
 
 _ROUTES = {"/v1/records": Bulk.records, "/v1/score": Bulk.score}
+_JSON, _ARROW = b"application/json", b"application/vnd.apache.arrow.stream"
 _encode = msgspec.json.Encoder().encode
 
 
@@ -47,8 +48,8 @@ class Front:
                 {"detail": refusal.detail},
                 refusal.headers or {},
             )
-        content = _encode(reply)
-        fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))]
+        content, kind = (reply, _ARROW) if isinstance(reply, bytes) else (_encode(reply), _JSON)
+        fields = [(b"content-type", kind), (b"content-length", b"%d" % len(content))]
         if extra:
             fields += [(name.encode(), value.encode()) for name, value in extra.items()]
         await send({"type": "http.response.start", "status": status, "headers": fields})

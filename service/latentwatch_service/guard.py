@@ -11,7 +11,7 @@ from latentwatch.local import is_loopback
 
 Headers = Mapping[bytes, bytes]
 
-_OPEN = ("/healthz", "/readyz", "/metrics", "/docs", "/openapi.json", "/static-offline-docs/")
+_OPEN = ("/healthz", "/readyz", "/metrics", "/docs", "/openapi.json", "/static")
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
@@ -33,7 +33,7 @@ class Guard:
 
         if path.startswith("/v1/admin") and not _bears(headers, self._admin):
             raise HTTPException(401, "send the admin token: Authorization: Bearer", _CHALLENGE)
-        if self._api is None or path.startswith(_OPEN):
+        if self._api is None or path == "/" or path.startswith(_OPEN):
             return
         if not (_bears(headers, self._api) or _bears(headers, self._admin)):
             raise HTTPException(401, "send the API token: Authorization: Bearer", _CHALLENGE)

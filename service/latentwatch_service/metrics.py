@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +14,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.utils import floatToGoString
 
+from latentwatch.batch import Floats
 from latentwatch.model import Scores
 from latentwatch_service.detector import Detector
-from latentwatch_service.entries import Intake
-from latentwatch_service.store import Commit, Totals
-from latentwatch_service.verdicts import Verdicts
+from latentwatch_service.store import Commit, Output, Totals
 
 _COUNTERS = {
     "records_accepted": "Records that HTTP stored in the stream",
@@ -27,6 +27,9 @@ _COUNTERS = {
     "records_rejected": "Records that could not be scored, over HTTP or as dead letters",
     "dead_letters": "Records of the stream that could not be scored",
     "records_lost": "Unscored records that someone else trimmed or deleted",
+    "incident_entries": "Incidents that opened, re-alarmed or closed",
+    "webhook_deliveries": "Incident entries that the webhook took",
+    "webhook_failures": "Attempts that it did not",
     "requests_refused": "Requests to /v1/records that were answered 429 or 503",
 }
 
@@ -85,16 +88,17 @@ class Meters:
             self.histograms["inference_seconds"].observe(time.perf_counter() - start)
             self.histograms["batch_size"].observe(records)
 
-    def committed(self, intake: Intake, scores: Scores, verdicts: Verdicts, commit: Commit) -> None:
+    def committed(self, scores: Scores, arrivals: Floats, output: Output, commit: Commit) -> None:
         self.counts["records_lost"] += commit.lost
-        if not intake.entries:
+        self.counts["incident_entries"] += len(output.incidents)
+        if not len(scores):
             return
-        self.counts["records_scored"] += len(verdicts.scores)
-        self.counts["anomalies"] += len(verdicts.events)
-        self.counts["dead_letters"] += len(verdicts.dead_letters)
-        self.counts["records_rejected"] += len(verdicts.dead_letters)
-        self.histograms["score"].observe_all(verdicts.scores)
-        delays = np.maximum(commit.at_ms / 1000 - intake.arrivals(), 0)
+        self.counts["records_scored"] += output.scored
+        self.counts["anomalies"] += len(output.events)
+        self.counts["dead_letters"] += len(output.dead_letters)
+        self.counts["records_rejected"] += len(output.dead_letters)
+        self.histograms["score"].observe_all(scores.score[~np.isnan(scores.score)])
+        delays = np.maximum(commit.at_ms / 1000 - arrivals, 0)
         self.histograms["verdict_delay_seconds"].observe_all(delays)
         self.count_missing(scores.missing)
 
@@ -111,6 +115,7 @@ class Reading:
     meters: Meters
     partitions: int  # that this replica works on
     totals: Totals | None  # None while Redis is out of reach
+    drift: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -157,3 +162,10 @@ def _gauges(reading: Reading) -> Iterator[tuple[str, str, float, dict[str, str]]
         yield "backlog_age_seconds", "Wait of the oldest of them", totals.backlog_age_seconds, {}
         meaning = "Whether scoring waits for this consumer group to acknowledge its entries"
         yield "paused", meaning, bool(totals.paused_by), {"group": totals.paused_by or ""}
+        yield "open_incidents", "Incidents that have not closed", totals.open_incidents, {}
+    if drift := reading.drift:
+        yield "drifted", "Whether live records have moved away from training", drift["drifted"], {}
+        yield "score_drift", "The live median score over training's", drift["score_ratio"], {}
+        for sensor in drift["sensors"]:
+            meaning = "For a sensor that has drifted, the share of readings outside its usual range"
+            yield "sensor_drift", meaning, sensor["outside"], {"sensor": sensor["name"]}

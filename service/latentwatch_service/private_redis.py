@@ -20,6 +20,7 @@ import platformdirs
 import redis
 
 from latentwatch.errors import LatentwatchError
+from latentwatch.local import REDIS_URL
 from latentwatch_service import secret
 
 log = logging.getLogger("latentwatch")
@@ -48,7 +49,7 @@ _LOCK_WAIT = 5.0  # seconds; the Redis of a service that was killed needs a mome
 def private_redis(folder: Path) -> Iterator[str]:
     """Run Redis in the data folder, restarting it should it die, and give its URL."""
     address = f"redis://default:{secrets.token_hex(24)}@127.0.0.1:{free_port()}"
-    url = secret.keep(folder / "redis-url", address)
+    url = secret.keep(folder / REDIS_URL, address)
     home = folder / "redis"
     home.mkdir(mode=0o700, exist_ok=True)
     with (home / "lock").open("w") as lock:
@@ -175,6 +176,6 @@ def _await_start(child: subprocess.Popen[bytes], url: str, folder: Path) -> None
     if not _is_free(port):
         raise LatentwatchError(
             f"port {port}, which the private Redis uses, is taken; "
-            f"free it, or change the port in {folder / 'redis-url'}"
+            f"free it, or change the port in {folder / REDIS_URL}"
         )
     raise LatentwatchError(f"the private Redis did not start; see {folder / 'redis' / 'redis.log'}")

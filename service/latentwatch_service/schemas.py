@@ -79,6 +79,9 @@ class Status(Threshold):
     backlog: int = Field(description="Records that wait to be scored")
     backlog_age_seconds: float
     paused_by: str | None = Field(description="A consumer group that holds up scoring")
+    open_incidents: int
+    drift: dict[str, Any] | None = Field(description="Live readings and scores against training")
+    shadow: str | None
     replicas: int
     partitions: int
     partitions_here: list[int] = Field(description="Those that the answering replica works on")
@@ -86,6 +89,7 @@ class Status(Threshold):
     asset_column: str | None
     time_column: str | None
     tag_columns: list[str]
+    missing_values: list[float]
 
 
 class Page(BaseModel):
@@ -96,6 +100,16 @@ class Page(BaseModel):
 class Resent(BaseModel):
     resent: int
     kept: int = Field(description="Dead letters that the active model still cannot score")
+
+
+class Models(BaseModel):
+    active: str
+    previous: str | None
+    shadow: str | None
+    flagged: dict[str, int] | None = Field(
+        description="Records since the upload, by which of the two models flagged them",
+        examples=[{"by_neither": 9950, "by_active": 30, "by_shadow": 2, "by_both": 18}],
+    )
 
 
 class Queued(BaseModel):

@@ -1,6 +1,7 @@
 """Run one replica, from loading its models to a clean stop."""
 
 import asyncio
+import base64
 import gc
 import logging
 import secrets
@@ -12,15 +13,17 @@ from contextlib import ExitStack
 
 import uvicorn
 
+from latentwatch import redis_clients
 from latentwatch.errors import LatentwatchError
-from latentwatch.local import ADMIN_TOKEN
+from latentwatch.local import ADMIN_TOKEN, REDIS_URL
 from latentwatch.model import Model
-from latentwatch_service import connection, secret
+from latentwatch_service import secret
 from latentwatch_service.app import create_app
 from latentwatch_service.config import Config
 from latentwatch_service.front import Front
 from latentwatch_service.guard import Guard
 from latentwatch_service.service import running
+from latentwatch_service.webhook import Webhook
 
 log = logging.getLogger("latentwatch")
 
@@ -50,7 +53,7 @@ async def _run(
     guard: Guard,
     listener: socket.socket,
 ) -> None:
-    async with running(config, models, url, replica) as service:
+    async with running(config, models, url, replica, _webhook(config)) as service:
         server = uvicorn.Server(
             uvicorn.Config(
                 Front(service, guard, create_app(service)),
@@ -71,7 +74,9 @@ async def _run(
         gc.freeze()  # what start-up made never becomes garbage, so no collection need visit it
         host = f"[{config.host}]" if ":" in config.host else config.host
         address = f"http://{host}:{listener.getsockname()[1]}"
-        log.info("Listening on %s, with the API at %s/docs", address, address)
+        log.info(
+            "Listening on %s, with the dashboard there and the API at %s/docs", address, address
+        )
         await server.serve([listener])
 
 
@@ -93,6 +98,16 @@ def _admin_token(config: Config) -> str:
     return token
 
 
+def _webhook(config: Config) -> Webhook | None:
+    if not config.webhook_url:
+        return None
+    if config.webhook_secret:
+        return Webhook.of(config.webhook_url, config.webhook_secret)
+    path, fresh = config.data_dir / "webhook-secret", base64.b64encode(secrets.token_bytes(32))
+    log.info("The webhook's secret is in %s", path)
+    return Webhook.of(config.webhook_url, secret.keep(path, f"whsec_{fresh.decode()}"))
+
+
 def _start_private_redis(config: Config, stack: ExitStack) -> str:
     if sys.platform == "win32":
         raise LatentwatchError("no Redis server is built for Windows; give one with --redis")
@@ -101,6 +116,6 @@ def _start_private_redis(config: Config, stack: ExitStack) -> str:
     url = stack.enter_context(private_redis(config.data_dir))
     log.info(
         "A private Redis runs at %s. Connect with the URL in %s",
-        *(connection.address(url), config.data_dir / "redis-url"),
+        *(redis_clients.address(url), config.data_dir / REDIS_URL),
     )
     return url

@@ -10,12 +10,14 @@ from starlette.exceptions import HTTPException
 
 from latentwatch.errors import listing
 from latentwatch.model import Model
+from latentwatch.redis_clients import REDIS_ERRORS
 from latentwatch_service import connection
 from latentwatch_service.config import Config
 from latentwatch_service.crew import Crew
 from latentwatch_service.detector import Detector
 from latentwatch_service.metrics import Meters
 from latentwatch_service.store import Store
+from latentwatch_service.webhook import Webhook
 
 log = logging.getLogger("latentwatch")
 
@@ -47,7 +49,7 @@ class Service:
 
 @asynccontextmanager
 async def running(
-    config: Config, models: Mapping[str, Model], url: str, replica: str
+    config: Config, models: Mapping[str, Model], url: str, replica: str, webhook: Webhook | None
 ) -> AsyncIterator[Service]:
     async with connection.connect(url) as redis:
         detectors = [Detector(name, m, Store(redis, name, replica)) for name, m in models.items()]
@@ -55,14 +57,18 @@ async def running(
             memory = await connection.check_server(redis)
             for detector in detectors:
                 await detector.enrol(config.partitions)
-        except connection.REDIS_ERRORS as error:
+                if webhook:
+                    await detector.store.webhook_cursor()
+        except REDIS_ERRORS as error:
             raise connection.explain(error, url) from None
-        budget = config.output_budget or int(OUTPUT_SHARE * memory / (2 * len(detectors)))
+        budget = config.output_budget or int(OUTPUT_SHARE * memory / (4 * len(detectors)))
 
         served = {}
         for detector in detectors:
             active, meters = detector.active, Meters()
-            served[detector.name] = Served(detector, Crew(detector, meters, budget), meters)
+            served[detector.name] = Served(
+                detector, Crew(detector, meters, budget, webhook), meters
+            )
             log.info(
                 "%s: model %s, threshold %.4g, device %s (%s)",
                 *(detector.name, active.model.id, active.threshold),

@@ -6,6 +6,7 @@ from typing import Any, Self
 import msgspec
 
 from latentwatch.errors import LatentwatchError
+from latentwatch.incidents import Rules
 from latentwatch.model import Model
 
 FORMAT = 1  # of all a detector's keys
@@ -14,10 +15,14 @@ FORMAT = 1  # of all a detector's keys
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     revision: str = ""  # random, since a counter would repeat after a failover
-    model: str
+    model: str  # the active one
+    given: str  # the one that `serve` was last given
+    previous: str | None = None
+    shadow: str | None = None
     partitions: int = 1
     false_alarm_rate: float | None = None  # carries over to the next model
     thresholds: dict[str, float] = {}  # given as numbers, so each belongs to its model
+    rules: Rules = Rules()
 
     @classmethod
     def decode(cls, content: str) -> Self:
@@ -38,8 +43,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def with_rate(self, rate: float) -> Self:
         return self.revised(false_alarm_rate=rate, thresholds={})
 
+    def with_active(self, model: str) -> Self:
+        previous = self.previous if model == self.model else self.model
+        shadow = None if model == self.shadow else self.shadow
+        return self.revised(model=model, previous=previous, shadow=shadow)
+
     def resolve(self, model: Model) -> tuple[float, float | None]:
-        """The threshold in force, and the false-alarm rate behind it unless it is a number."""
+        """A model's threshold, and the false-alarm rate behind it unless it is a number."""
         if model.id in self.thresholds:
             return self.thresholds[model.id], None
         rate = self.false_alarm_rate or model.manifest.false_alarm_rate

@@ -10,20 +10,17 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from redis.asyncio import Redis
 
+from latentwatch.append import Idempotency, append_call
+from latentwatch.batch import Batch
+from latentwatch.keys import Keys
+from latentwatch.manifest import Columns
+from latentwatch.model import Model
+from latentwatch.redis_clients import script
 from latentwatch_service.entries import Entry, Intake
-from latentwatch_service.keys import Keys
 from latentwatch_service.settings import Settings
-from latentwatch_service.verdicts import Verdicts
 
 LEASE_MS = 5000
 WAIT_MS = 1000  # for new entries; well under the lease and the socket's timeout
-REMEMBER_SECONDS = 600  # how long an idempotency key is honoured
-
-
-class Block(NamedTuple):
-    partition: int
-    records: int
-    content: bytes
 
 
 class Cursors(NamedTuple):
@@ -31,9 +28,18 @@ class Cursors(NamedTuple):
     saved: str  # in the checkpoint
 
 
-class Idempotency(NamedTuple):
-    key: bytes
-    body_hash: str
+@dataclass(frozen=True, slots=True)
+class Output:
+    """All that one commit writes. With a checkpoint, the input is trimmed up to its cursor."""
+
+    scored: int
+    comparison: list[int]
+    events: list[bytes]
+    dead_letters: list[bytes]
+    incidents: list[bytes]
+    recent: list[bytes]
+    pulse: list[bytes]
+    checkpoint: bytes
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Totals:
     anomalies: int
     dead_letters: int
     lost: int
+    open_incidents: int
 
 
 class Store:
@@ -69,14 +76,15 @@ class Store:
         self._scripts = {name: redis.register_script(text) for name, text in _scripts().items()}
 
     async def append(
-        self, blocks: Sequence[Block], partitions: int, max_backlog: int, once: Idempotency | None
+        self,
+        batch: Batch,
+        sensors: Sequence[str],
+        partitions: int,
+        max_backlog: int,
+        once: Idempotency | None,
     ) -> Receipt:
-        key, body_hash = once or (b"", "")
-        keys = [self.keys.state, self.keys.request(key), *self.keys.all_records(partitions)]
-        parts = [part for block in blocks for part in block]
-        return Receipt(
-            *await self._run("append", keys, max_backlog, body_hash, REMEMBER_SECONDS, *parts)
-        )
+        keys, arguments = append_call(batch, sensors, self.keys, partitions, max_backlog, once)
+        return Receipt(*await self._run("append", keys, *arguments))
 
     async def claim(self, partition: int) -> Cursors | None:
         """None while another replica holds the partition's lease."""
@@ -103,38 +111,24 @@ class Store:
         reply: Any = await self._redis.xread({self.keys.records(partition): cursor}, count, WAIT_MS)
         return reply[0][1] if reply else []
 
-    async def commit(
-        self,
-        intake: Intake,
-        verdicts: Verdicts,
-        checkpoint: bytes,
-        revision: str,
-        budget: int,
-        audit: bool,
-    ) -> Commit:
-        """With a checkpoint, the input is also trimmed up to the new cursor."""
+    async def commit(self, intake: Intake, output: Output, revision: str, budget: int) -> Commit:
         keys, partition = self.keys, intake.partition
-        outputs = {keys.anomalies: verdicts.events, keys.dead_letters: verdicts.dead_letters}
+        streams = {
+            keys.anomalies: output.events,
+            keys.dead_letters: output.dead_letters,
+            keys.incidents: output.incidents,
+            keys.recent: output.recent,
+            keys.pulse: output.pulse,
+        }
+        own = [keys.state, keys.lease(partition), keys.records(partition), keys.checkpoints]
         reply = await self._run(
             "commit",
-            [
-                keys.state,
-                keys.lease(partition),
-                keys.records(partition),
-                keys.checkpoints,
-                *outputs,
-            ],
+            [*own, keys.open_incidents, *streams],
             *(partition, self.replica, LEASE_MS, revision, intake.after, intake.last),
-            *(
-                len(intake.entries),
-                intake.surplus,
-                len(verdicts.scores),
-                budget,
-                int(audit),
-                checkpoint,
-            ),
-            *map(len, outputs.values()),
-            *chain.from_iterable(outputs.values()),
+            *(len(intake.entries), intake.surplus, output.scored, budget, output.checkpoint),
+            *output.comparison,
+            *map(len, streams.values()),
+            *chain.from_iterable(streams.values()),
         )
         return Commit(*reply)
 
@@ -148,26 +142,50 @@ class Store:
         await self._redis.zrem(self.keys.replicas, self.replica)
 
     async def settle(
-        self, old: Settings | None, new: Settings, note: object, model_file: bytes = b""
-    ) -> Literal["settled", "changed", "not drained"]:
-        keys = [self.keys.state, self.keys.model, self.keys.audit]
+        self,
+        old: Settings | None,
+        new: Settings,
+        columns: Columns,
+        note: object,
+        files: Sequence[Model],
+    ) -> str:
+        """Returns "settled", "not drained", or "changed" if `old` is out of date."""
+        keys = [self.keys.state, self.keys.models, self.keys.audit]
         keys += [self.keys.checkpoints, self.keys.older_checkpoints]
         if old and old.partitions != new.partitions:
             keys += self.keys.all_records(old.partitions)
-        outcome: Literal["settled", "changed", "not drained"] = await self._run(
-            "settle",
-            keys,
-            *(old.revision if old else "", new.revision, msgspec.json.encode(new)),
-            *(new.partitions, model_file, msgspec.json.encode(note)),
-        )
-        return outcome
+        names = {name: getattr(columns, name) for name in Columns.__struct_fields__}
+        texts = map(msgspec.json.encode, (new, names, note))
+        models = chain.from_iterable((model.id, model.content) for model in files)
+        return str(await self._run("settle", keys, old.revision if old else "", *texts, *models))
 
-    async def model_file(self) -> bytes | None:
-        content: Any = await self._redis.get(self.keys.model)
+    async def model_file(self, model_id: str) -> bytes | None:
+        content: Any = await self._redis.hget(self.keys.models, model_id)
         return bytes(content) if content else None
 
+    async def comparison(self) -> dict[str, int]:
+        """How many records each of the active and the shadow model has flagged."""
+        cases = ["by_neither", "by_active", "by_shadow", "by_both"]
+        counts: Any = await self._redis.hmget(self.keys.state, cases)
+        return {case: int(count or 0) for case, count in zip(cases, counts, strict=True)}
+
+    async def open_incidents(self, most: int) -> list[bytes]:
+        pairs: Any = await self._redis.hrandfield(self.keys.open_incidents, most, withvalues=True)
+        return list(pairs[1::2])
+
+    async def webhook_cursor(self) -> str:
+        """A webhook that is new starts from now."""
+        if cursor := await self._redis.hget(self.keys.state, "webhook"):
+            return str(_as_text(cursor))
+        newest = await self.page(self.keys.incidents, None, 1)
+        await self._redis.hsetnx(self.keys.state, "webhook", newest[0][0] if newest else "0-0")
+        return await self.webhook_cursor()
+
+    async def move_webhook_cursor(self, entry_id: str) -> None:
+        await self._redis.hset(self.keys.state, "webhook", entry_id)
+
     async def totals(self, partitions: int) -> Totals:
-        keys = [self.keys.state, *self.keys.all_records(partitions)]
+        keys = [self.keys.state, self.keys.open_incidents, *self.keys.all_records(partitions)]
         backlog, age_ms, paused_by, counts = await self._run("totals", keys)
         return Totals(backlog, age_ms / 1000, paused_by, *(int(count or 0) for count in counts))
 
@@ -193,16 +211,15 @@ class Store:
     async def ping(self) -> None:
         await self._redis.exists(self.keys.state)  # by key, so that a Cluster asks the right shard
 
-    async def _run(self, script: str, keys: Sequence[str], *arguments: Any) -> Any:
-        return _as_text(await self._scripts[script](keys, arguments))
+    async def _run(self, name: str, keys: Sequence[str], *arguments: Any) -> Any:
+        return _as_text(await self._scripts[name](keys, arguments))
 
 
 @cache
 def _scripts() -> dict[str, str]:
-    files = (resources.files(__package__) / "lua").iterdir()
-    texts = {file.name.removesuffix(".lua"): file.read_text() for file in files}
-    shared = texts.pop("shared")
-    return {name: text.replace("\n", f"\n{shared}", 1) for name, text in texts.items()}
+    files = (resources.files("latentwatch_service") / "lua").iterdir()
+    homes = {file.name.removesuffix(".lua"): "latentwatch_service" for file in files}
+    return {name: script(home, name) for name, home in (homes | {"append": "latentwatch"}).items()}
 
 
 def _as_text(reply: object) -> object:

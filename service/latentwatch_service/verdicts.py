@@ -1,22 +1,20 @@
 """Judge a run of entries: which records become events, and which dead letters."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import groupby
 
 import msgspec
-import numpy as np
 
-from latentwatch.batch import Floats, Scalar
+from latentwatch.batch import Scalar
 from latentwatch.blame import SensorShare
+from latentwatch.clock import as_time
+from latentwatch.manifest import Columns
 from latentwatch.model import Scores
 from latentwatch_service.entries import Intake, originals
 
 MAX_ORIGINAL = 32_768  # characters of a dead letter's original that are kept
 
-_LAST_MS = 253_402_300_799_000  # the end of the year 9999; a producer may choose any id
 _encode = msgspec.json.Encoder().encode
 
 
@@ -36,40 +34,34 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
 
 class DeadLetter(msgspec.Struct):
     event_id: str
-    time: str
+    time: Scalar
     reason: str
     original: str
     cut: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Verdicts:
-    scores: Floats  # of the records that have one
-    events: list[bytes]
-    dead_letters: list[bytes]
+def judge(
+    intake: Intake, scores: Scores, tops: Mapping[int, list[SensorShare]]
+) -> tuple[list[bytes], list[bytes]]:
+    """The events and the dead letters."""
+    letters = _dead_letters(intake, scores.model.manifest)
+    return list(map(_encode, _events(intake, scores, tops))), list(map(_encode, letters))
 
 
-def judge(intake: Intake, scores: Scores) -> Verdicts:
-    return Verdicts(
-        scores.score[~np.isnan(scores.score)],
-        list(map(_encode, _events(intake, scores))),
-        list(map(_encode, _dead_letters(intake))),
-    )
-
-
-def _events(intake: Intake, scores: Scores) -> Iterator[Event]:
-    flagged = np.flatnonzero(scores.is_anomaly)
-    if not len(flagged):
+def _events(
+    intake: Intake, scores: Scores, tops: Mapping[int, list[SensorShare]]
+) -> Iterator[Event]:
+    if not tops:
         return
-    model, rows = scores.model, flagged.tolist()
+    model, rows = scores.model, list(tops)
     own = intake.batch.take(rows)
     meta, tags, missing = own.meta, model.manifest.tag_columns, own.missing(model.sensors)
     for at, (row, score, error, top_sensors) in enumerate(
         zip(
             rows,
-            scores.score[flagged].tolist(),
-            scores.reconstruction_error[flagged].tolist(),
-            scores.top_sensors(flagged),
+            scores.score[rows].tolist(),
+            scores.reconstruction_error[rows].tolist(),
+            tops.values(),
             strict=True,
         )
     ):
@@ -90,10 +82,10 @@ def _events(intake: Intake, scores: Scores) -> Iterator[Event]:
         )
 
 
-def _dead_letters(intake: Intake) -> Iterator[DeadLetter]:
+def _dead_letters(intake: Intake, columns: Columns) -> Iterator[DeadLetter]:
     rejected = intake.batch.rejected
     for entry, rows in groupby(sorted(rejected), lambda row: intake.origin(row)[0]):
-        original_of = originals(entry)
+        original_of = originals(entry, columns)
         for row in rows:
             place = intake.origin(row)[1]
             original = original_of(place)
@@ -111,6 +103,5 @@ def _event_id(intake: Intake, entry_id: bytes, place: int) -> str:
 
 
 @lru_cache(1)  # the records of a block share it
-def _arrival(entry_id: bytes) -> str:
-    milliseconds = min(int(entry_id.partition(b"-")[0]), _LAST_MS)
-    return datetime.fromtimestamp(milliseconds / 1000, UTC).isoformat(timespec="milliseconds")
+def _arrival(entry_id: bytes) -> Scalar:
+    return as_time(int(entry_id.partition(b"-")[0]) / 1000)

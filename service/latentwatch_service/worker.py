@@ -5,18 +5,22 @@ import contextlib
 import logging
 import time
 
-from latentwatch_service.connection import REDIS_ERRORS
+import msgspec
+
+from latentwatch.redis_clients import REDIS_ERRORS
 from latentwatch_service.detector import Detector
 from latentwatch_service.entries import READ_BYTES, READ_RECORDS, Intake, read_entries
 from latentwatch_service.memory import Memory
 from latentwatch_service.metrics import Meters
-from latentwatch_service.store import Cursors
+from latentwatch_service.pulse import Taker
+from latentwatch_service.recent import Keeper
+from latentwatch_service.store import Cursors, Output
 from latentwatch_service.verdicts import judge
 
 log = logging.getLogger("latentwatch")
 
 PAUSE = 0.1  # seconds before trying again
-AUDIT_EVERY = 1.0  # seconds between looks for entries that someone else removed
+SUMMARY_SECONDS = 1.0  # between checkpoints, pulses and looks for silent assets
 FEWEST_ENTRIES, MOST_ENTRIES = 4, 1024  # in one read
 FAILURES_TO_ALARM = 3
 
@@ -28,7 +32,6 @@ class Worker:
         self._name = f"{detector.name}, partition {partition}"
         self._failures = 0
         self._complaint = ""
-        self._audited = 0.0
         self._committing = asyncio.Lock()
         self._task = asyncio.create_task(self._supervise())
 
@@ -62,28 +65,37 @@ class Worker:
         """Go on until a commit is refused or the settings change. True: start again at once."""
         store, active, partition = self._detector.store, self._detector.active, self._partition
         memory = await Memory.recall(store, active, partition, cursors)
-        cursor, count = cursors.scored, FEWEST_ENTRIES
+        keeper, taker = Keeper(active.model.sensors), Taker(active.model)
+        cursor, count, now, summed_up = cursors.scored, FEWEST_ENTRIES, 0.0, time.monotonic()
         while True:
             entries = await store.read(partition, cursor, count)
             intake = read_entries(entries, active.reader, partition, cursor)
             with self._meters.inference(len(intake.batch)):
-                scores = memory.score(intake)
-            verdicts = judge(intake, scores)
+                found = memory.take_in(intake)
+            keeper.add(intake.batch, found.arrivals)
+            taker.add(found.scores, list(found.tops))
+            now = float(found.arrivals[-1]) if len(found.arrivals) else now
 
-            checkpoint = memory.checkpoint()
-            audit = not entries or bool(
-                checkpoint and time.monotonic() > self._audited + AUDIT_EVERY
+            if sums_up := not entries or time.monotonic() > summed_up + SUMMARY_SECONDS:
+                summed_up = time.monotonic()
+            incidents = found.incidents + (memory.silences(now) if sums_up else [])
+            output = Output(
+                len(intake.batch) - len(intake.batch.rejected),
+                found.comparison,
+                *judge(intake, found.scores, found.tops),
+                incidents=list(map(msgspec.json.encode, incidents)),
+                recent=keeper.take() if sums_up else [],
+                pulse=taker.take(time.time()) if sums_up else [],
+                checkpoint=memory.checkpoint(sums_up),
             )
             async with self._committing:  # with no entries, this mostly just renews the lease
-                commit = await store.commit(
-                    intake, verdicts, checkpoint, active.settings.revision, self._budget, audit
-                )
+                commit = await store.commit(intake, output, active.settings.revision, self._budget)
                 if commit.outcome != "committed":
                     break
-                self._meters.committed(intake, scores, verdicts, commit)
+                self._meters.committed(found.scores, found.arrivals, output, commit)
             cursor, count = intake.last, _next_count(intake)
+            now = now if entries else commit.at_ms / 1000
             self._failures, self._complaint = 0, ""
-            self._audited = time.monotonic() if audit else self._audited
             if commit.lost:
                 message = "%s: %d unscored records were trimmed or deleted by someone else"
                 log.error(message, self._name, commit.lost)

@@ -46,7 +46,7 @@ def test_score_writes_a_row_for_every_row_and_keeps_text_from_becoming_a_formula
     plant[3, "flow"] = "Bad"
     plant.write_csv(tmp_path / "in.csv", separator=";", decimal_comma=True, include_bom=True)
     result = run("score", PUMPS, tmp_path / "in.csv", "-o", tmp_path / "out.csv", "--threshold", 0)
-    assert "others: 'flow'. The first is in data row 4" in result.stderr
+    assert "1 cells cannot be read, such as 'Bad' in 'flow'" in result.stderr
     scored = pl.read_csv(tmp_path / "out.csv")
     assert scored["is_anomaly"].all()
     assert scored["missing"].to_list() == [None] * 3 + ["flow"] + [None] * 6

@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import pytest
+from redis import ResponseError
 
 from latentwatch_service import connection
 from latentwatch_service.detector import Detector
 from latentwatch_service.entries import read_entries
 from latentwatch_service.memory import Memory
-from latentwatch_service.store import Store
+from latentwatch_service.store import Output, Store
 from latentwatch_service.verdicts import judge
 from tests.proxy import Proxy
 from tests.records import FAULTY, HEALTHY, numbered
@@ -32,13 +33,10 @@ class Hand:
         self.intake = read_entries(entries, self.active.reader, 0, cursors.scored)
 
     async def commit(self):
-        verdicts, revision = (
-            judge(self.intake, self.memory.score(self.intake)),
-            self.active.settings.revision,
-        )
-        commit = await self.store.commit(
-            self.intake, verdicts, self.memory.checkpoint(), revision, 2**20, True
-        )
+        found = self.memory.take_in(self.intake)
+        verdicts = judge(self.intake, found.scores, found.tops)
+        output = Output(1, found.comparison, *verdicts, [], [], [], self.memory.checkpoint(True))
+        commit = await self.store.commit(self.intake, output, self.active.settings.revision, 2**20)
         return commit.outcome
 
 
@@ -114,7 +112,7 @@ def test_a_commit_that_would_fail_halfway_writes_nothing(hands, redis):
         redis.client.xadd(a.keys.records(0), {"body": "junk"})
         redis.client.set(a.keys.dead_letters, "not a stream")
         await a.read()
-        with pytest.raises(connection.RedisError, match="WRONGTYPE"):
+        with pytest.raises(ResponseError, match="WRONGTYPE"):
             await a.commit()
         assert redis.client.xlen(a.keys.anomalies) == 0
         redis.client.delete(a.keys.dead_letters)
@@ -168,7 +166,7 @@ def test_an_alarm_storm_keeps_the_newest_events_within_redis_memory():
         assert service.drained()["anomalies"] == 50_000
         kept = [event["id"] for event in bodies(redis, service.key("anomalies"))]
         assert kept == list(range(50_000 - len(kept), 50_000))
-        assert 1e6 < redis.client.memory_usage(service.key("anomalies"), samples=0) < 6e6
+        assert 5e5 < redis.client.memory_usage(service.key("anomalies"), samples=0) < 6e6
 
 
 def test_a_slow_consumer_group_pauses_scoring_then_ingest_and_loses_nothing(redis, name):

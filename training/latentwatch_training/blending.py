@@ -77,7 +77,9 @@ def persistence(model: Model, rows: Rows, held_out: Ints) -> float:
 def residual_scale(model: Model, inputs: Floats) -> tuple[float, ...]:
     inputs = thinned(inputs)
     residuals = (inputs - model.graph.expected(inputs)) / model.graph.scale
-    return tuple(np.sqrt(np.mean(residuals**2, axis=0) + SMALLEST_SCALE**2).tolist())
+    own = np.sqrt(np.mean(residuals**2, axis=0) + SMALLEST_SCALE**2)
+    # Halfway to the common one, or a precise sensor would be blamed for its neighbours' faults.
+    return tuple(np.sqrt(own * own.mean()).tolist())
 
 
 def _term(place: int, part: Part) -> Floats | None:

@@ -28,7 +28,7 @@ COLD_CAUTION = 3.0  # with no baseline, a reading must be this much further out 
 
 def plan_conditioning(rows: Rows, recipe: Recipe) -> tuple[Conditioning, list[str]]:
     """The plan, and what it means in plain words."""
-    plan, notices = Conditioning(), []
+    plan, notices = Conditioning(fleet=bool(rows.slots.any() and "" not in rows.assets)), []
     if len(rows.pauses):
         usual, rare = np.quantile(rows.pauses, [0.5, 0.99])
         plan = replace(plan, max_gap=float(max(GAP_PERIODS * usual, 2 * rare)))

@@ -4,7 +4,9 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import msgspec
 
 from latentwatch.errors import LatentwatchError
 from latentwatch.manifest import check_rate
@@ -22,6 +24,7 @@ class Recipe:
     label_column: str | None = None  # rows where it is not 0 stay out of training
     tag_columns: Sequence[str] = ()
     ignore: Sequence[str] = ()
+    sensors: Sequence[str] = ()  # columns that are sensors, whatever they look like
     context: Sequence[str] = ()  # inputs that explain the others, but are never blamed
     counters: Sequence[str] = ()  # running totals, beyond those that are recognised
     missing_values: Sequence[float] = ()
@@ -84,6 +87,23 @@ class Recipe:
         _require(
             self.network == "autoencoder" or not (self.hidden or self.sweep_hidden),
             "PCA has no hidden layers; leave out hidden and sweep_hidden",
+        )
+
+    def lasting(self) -> dict[str, Any]:
+        """The options that still make sense on later records of the same sensors."""
+        own = (
+            "label_column",
+            "ignore",
+            "start",
+            "until",
+            "exclude",
+            "first",
+            "sweep_hidden",
+            "device",
+        )
+        return msgspec.to_builtins(  # type: ignore[no-any-return]
+            {name: value for name, value in vars(self).items() if name not in own},
+            enc_hook=lambda number: number.item(),
         )
 
     @property

@@ -9,11 +9,11 @@ import numpy as np
 import polars as pl
 
 from latentwatch.batch import Batch, Floats
+from latentwatch.cells import numbers as as_numbers
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.history import History, Ints, Mask
 from latentwatch.survey import Survey, survey
 from latentwatch.tables import meta_scalars, seconds, to_batch
-from latentwatch.tables import numbers as as_numbers
 from latentwatch_training.period import healthy_period
 from latentwatch_training.recipe import Recipe
 
@@ -65,7 +65,7 @@ def select_rows(table: pl.DataFrame, recipe: Recipe) -> Rows:
             tag_columns=recipe.tag_columns,
             ignore=recipe.ignore,
             missing_values=recipe.missing_values,
-            keep=(*recipe.context, *recipe.counters),
+            keep=(*recipe.sensors, *recipe.context, *recipe.counters),
         )
 
     found = examine(table)
@@ -150,7 +150,9 @@ def _check_sensors(found: Survey, recipe: Recipe) -> None:
         )
     if "body" in (*sensors, *(name for names in found.columns.meta.values() for name in names)):
         raise LatentwatchError("'body' names a stream entry's JSON; rename or --ignore that column")
-    if unusable := [name for name in (*recipe.context, *recipe.counters) if name not in sensors]:
+    if unusable := [
+        name for name in (*recipe.sensors, *recipe.context, *recipe.counters) if name not in sensors
+    ]:
         raise LatentwatchError(f"{unusable[0]!r} is not a sensor: {found.skipped[unusable[0]]}")
     if set(sensors) <= set(recipe.context):
         raise LatentwatchError("every sensor is context; leave some to be watched")

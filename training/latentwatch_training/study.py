@@ -24,13 +24,14 @@ from latentwatch_training.blending import (
 )
 from latentwatch_training.blocks import Blocks, make_blocks
 from latentwatch_training.conditioning import conditioned, for_serving, plan_conditioning
+from latentwatch_training.habits import stuck_looks, usual_range
 from latentwatch_training.layers import Grid, best_layers, sweep_layers
 from latentwatch_training.recipe import Recipe
 from latentwatch_training.rows import FEWEST_ROWS, Rows, select_rows
 from latentwatch_training.statistics import filled, whitening
 from latentwatch_training.sweep import Progress, Trial, choose, sweep_autoencoder, sweep_pca
 from latentwatch_training.terms import further_terms
-from latentwatch_training.thresholds import calibrate
+from latentwatch_training.thresholds import SMALLEST_THRESHOLD, calibrate
 from latentwatch_training.trimming import Period, as_periods, find_faults, stand_out
 
 log = logging.getLogger("latentwatch")
@@ -100,6 +101,7 @@ def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None
     model = revised(
         calibration=calibration,
         threshold=calibration.threshold(recipe.false_alarm_rate),
+        median_score=max(float(np.median(scores[kept])), SMALLEST_THRESHOLD),
         residual_scale=residual_scale(model, inputs[kept]),
     )
     progress("Exporting and calibrating", 1)
@@ -177,6 +179,10 @@ def _manifest(
         blend=blend,
         context={name: tuple(ranges[:, sensors.index(name)].tolist()) for name in recipe.context},
         residual_scale=(),
+        usual_range=usual_range(blocks),
+        stuck_looks=stuck_looks(rows),
+        median_score=0.0,
+        recipe=recipe.lasting(),
         whitening=b"" if recipe.shape else whitening(calibration).astype("<f4").tobytes(),
         threshold=0.0,
         false_alarm_rate=recipe.false_alarm_rate,

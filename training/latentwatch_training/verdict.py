@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
+from latentwatch.clock import FIRST_UNIX_TIME
 from latentwatch_training.study import Study
 from latentwatch_training.thresholds import likely_rates
 
-FIRST_UNIX_TIME = 1e8  # smaller times count cycles or steps, and say nothing of days
 CHANCE_AUC = 0.6  # under this, permuted rows pass for normal ones
 WEAK_AUC = 0.8
 FLAT_SPAN = 0.01  # of AUC, over all sizes and on both faulty blocks

@@ -2,19 +2,21 @@
 -- Record the verdicts on a run of entries and move the cursor past them, as one step.
 -- Redis does not roll back, so whatever can refuse or fail comes before the first verdict.
 -- It runs on a full Redis, since it is what frees memory; the output budget bounds what it adds.
-local state, lease, records, checkpoints = unpack(KEYS, 1, 4)
+local state, lease, records, checkpoints, open_incidents = unpack(KEYS, 1, 5)
 local partition, replica, lease_ms, revision, from, to = unpack(ARGV, 1, 6)
-local entries, surplus, scored, budget, audit, checkpoint = unpack(ARGV, 7, 12)
-local COUNTS = 12 -- then the number of entries for each output, and then those entries
+local entries, surplus, scored, budget, checkpoint = unpack(ARGV, 7, 11)
+local CASES = { 'by_neither', 'by_active', 'by_shadow', 'by_both' } -- their counts follow,
+local STREAMS = { 'anomalies', 'dead_letters', 'incidents', 'recent', 'pulse' } -- then theirs,
+local COUNTS = 11 + #CASES -- and then the streams' entries
 local ENTRY_OVERHEAD = 32 -- bytes
+local PULSE_BYTES = 2 ^ 22
 
-local outputs, last = {}, COUNTS + #KEYS - 4
-for place, name in ipairs({ 'anomalies', 'dead_letters' }) do
-  local count = ARGV[COUNTS + place]
-  if count ~= '0' then
-    table.insert(outputs, { key = KEYS[4 + place], name = name, first = last + 1, last = last + count })
-  end
-  last = last + count
+local outputs, last = {}, COUNTS + #STREAMS
+for place, name in ipairs(STREAMS) do
+  local output = { key = KEYS[5 + place], name = name, first = last + 1 }
+  last = last + ARGV[COUNTS + place]
+  output.last, output.budget = last, math.min(budget, name == 'pulse' and PULSE_BYTES or budget)
+  if output.last >= output.first then table.insert(outputs, output) end
 end
 
 local function number(field) return tonumber(redis.call('HGET', state, field) or 0) end
@@ -40,7 +42,7 @@ local function make_room(output)
   output.bytes = 0
   for at = output.first, output.last do output.bytes = output.bytes + #ARGV[at] + ENTRY_OVERHEAD end
 
-  local room, blocker = budget - output.bytes, nil
+  local room, blocker = output.budget - output.bytes, nil
   if length > 0 and held > room then
     local bound, slowest = acknowledged(output.key)
     repeat
@@ -52,14 +54,24 @@ local function make_room(output)
       redis.call('XTRIM', output.key, 'MAXLEN', length)
     until held <= room or #oldest == 0
     if length == 0 then held = 0 end
-    if held >= tonumber(budget) then blocker = slowest end
+    if held >= output.budget then blocker = slowest end
   end
   redis.call('HSET', state, output.name .. ':bytes', held, output.name .. ':entries', length)
   return blocker
 end
 
 local function write(output)
-  for at = output.first, output.last do redis.call('XADD', output.key, '*', 'body', ARGV[at]) end
+  for at = output.first, output.last do
+    redis.call('XADD', output.key, '*', 'body', ARGV[at])
+    if output.name == 'incidents' then
+      local id, change = ARGV[at]:match('^{"incident_id":"(%x+)","state":"(%a+)"')
+      if change == 'closed' then
+        redis.call('HDEL', open_incidents, id)
+      else
+        redis.call('HSET', open_incidents, id, ARGV[at])
+      end
+    end
+  end
   redis.call('HINCRBY', state, output.name, output.last - output.first + 1)
   redis.call('HINCRBY', state, output.name .. ':entries', output.last - output.first + 1)
   redis.call('HINCRBY', state, output.name .. ':bytes', output.bytes)
@@ -117,7 +129,8 @@ end
 -- After a failover, this server may never have seen what the worker read.
 if to ~= from and #redis.call('XRANGE', records, to, to) == 0 then return { 'moved' } end
 
-redis.call('HLEN', checkpoints) -- fails now if the key is of the wrong type
+redis.call('HLEN', checkpoints) -- these fail now if a key is of the wrong type
+redis.call('HLEN', open_incidents)
 
 for _, output in ipairs(outputs) do
   local blocker = make_room(output)
@@ -134,10 +147,13 @@ if to ~= from then
   redis.call('HINCRBY', state, 'seen:' .. partition, entries)
   redis.call('HINCRBY', state, 'kept:' .. partition, entries)
   redis.call('HINCRBY', state, 'records_scored', scored)
+  for place, case in ipairs(CASES) do
+    if ARGV[11 + place] ~= '0' then redis.call('HINCRBY', state, case, ARGV[11 + place]) end
+  end
 end
 if checkpoint ~= '' then trim_input() end
 if redis.call('HGET', state, 'paused_partition') == partition then
   redis.call('HDEL', state, 'paused_by', 'paused_partition')
 end
-local can_audit = audit == '1' and number('kept:' .. partition) == 0
+local can_audit = (checkpoint ~= '' or to == from) and number('kept:' .. partition) == 0
 return { 'committed', now_ms(), can_audit and count_lost() or 0 }

@@ -1,6 +1,6 @@
 #!lua flags=no-writes
 -- The totals and the backlog at one instant.
-local state, streams = KEYS[1], { unpack(KEYS, 2) }
+local state, open_incidents, streams = KEYS[1], KEYS[2], { unpack(KEYS, 3) }
 
 local now = now_ms()
 local backlog, oldest = 0, now
@@ -11,4 +11,5 @@ for place, stream in ipairs(streams) do
   if first then oldest = math.min(oldest, tonumber(first[1]:match('%d+'))) end
 end
 local totals = redis.call('HMGET', state, 'records_scored', 'anomalies', 'dead_letters', 'lost')
+table.insert(totals, redis.call('HLEN', open_incidents))
 return { backlog, now - oldest, redis.call('HGET', state, 'paused_by'), totals }

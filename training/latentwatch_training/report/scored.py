@@ -1,16 +1,15 @@
 """The report on a scored file. Every figure summarises, so its size does not grow with the rows."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from latentwatch.batch import Floats
-from latentwatch.blame import SensorShare
-from latentwatch.model import Model, Scores
+from latentwatch.model import Model
+from latentwatch.offline import Summary
 from latentwatch.times import read_times
+from latentwatch_training.report.digest import Digest
 from latentwatch_training.report.histogram import (
     score_histogram,
     score_range,
@@ -20,81 +19,58 @@ from latentwatch_training.report.histogram import (
 from latentwatch_training.report.page import BLUE, GREEN, INK, ORANGE, Figure, figure, write_page
 from latentwatch_training.report.suspects import rank_groups
 
-Mask = NDArray[np.bool_]
-
 SPANS = 600  # along the time axis
 POINTS = 3000  # of each kind in the scatter
 SENSORS = 60  # that get a histogram
-SAMPLE = 200_000  # rows that stand for all in the histograms
-BLAMED_ROWS = 5000
 
 
 def write_score_report(
-    path: Path,
-    scores: Scores,
-    times: pl.Series | None,
-    groups: Mapping[str, pl.Series],
+    path: Path, model: Model, threshold: float, summary: Summary, digest: Digest
 ) -> None:
-    model = scores.model
-    scored, flags = ~np.isnan(scores.score), scores.is_anomaly
-    figures, sensors = {}, []
-    if scored.any():
-        values, blamed = scores.batch.values, _sample(flags, BLAMED_ROWS)
-        everyone, flagged = values[_sample(scored, SAMPLE)], values[blamed]
-        sensors = _rank_sensors(model, everyone, scores.top_sensors(blamed))
-        figures["time"] = _over_time(scores, scored, times)
-        figures["histogram"] = score_histogram({"all rows": scores.score[scored]}, scores.threshold)
-        normal = values[_sample(scored & ~flags, POINTS)]
-        first, second = (place for place, _ in sensors[:2])
-        figures["scatter"] = _scatter(model, normal, flagged[:POINTS], first, second)
-        for rank, (place, _) in enumerate(sensors[:SENSORS]):
+    verdicts, figures, sensors = digest.verdicts(), {}, []
+    everyone, flagged = digest.everyone.rows, digest.flagged.rows
+    if len(verdicts):
+        moves = np.fmax.reduce(everyone) > np.fmin.reduce(everyone)
+        sensors = np.lexsort((~moves, [-digest.blamed[place] for place in range(len(moves))]))[
+            :SENSORS
+        ].tolist()
+        figures["time"] = _over_time(verdicts, digest.columns.get("meta time", ""), threshold)
+        figures["histogram"] = score_histogram(
+            {"all rows": verdicts["score"].to_numpy()}, threshold
+        )
+        figures["scatter"] = _scatter(
+            model, digest.normal.rows[:POINTS], flagged[:POINTS], *sensors[:2]
+        )
+        for rank, place in enumerate(sensors):
             figures[f"sensor-{rank}"] = _distribution(everyone[:, place], flagged[:, place])
+    groups = {name: key for key, name in digest.columns.items() if key != "meta time"}
     write_page(
         path,
         "scored.html",
         title=path.stem,
         model=model,
-        scores=scores,
-        scored=int(scored.sum()),
-        flagged=int(flags.sum()),
-        sensors=[(model.sensors[place], share) for place, share in sensors[:SENSORS]],
+        threshold=threshold,
+        summary=summary,
+        scored=len(verdicts),
+        flagged=summary.flagged,
+        sensors=[(model.sensors[x], digest.blamed[x] / max(summary.flagged, 1)) for x in sensors],
         groups={
-            name: rank_groups(column.filter(scored), flags[scored])
-            for name, column in groups.items()
+            name: rank_groups(verdicts[key], verdicts["flag"].to_numpy())
+            for name, key in groups.items()
         },
         figures=figures,
     )
 
 
-def _sample(rows: Mask, most: int) -> NDArray[np.intp]:
-    return np.random.default_rng(0).permutation(np.flatnonzero(rows))[:most]
-
-
-def _rank_sensors(
-    model: Model, everyone: Floats, flagged: list[list[SensorShare]]
-) -> list[tuple[int, float]]:
-    """Each sensor's place, and the share of flagged rows in which it is blamed first."""
-    blamed = dict.fromkeys(model.sensors, 0.0)
-    for top in flagged:
-        blamed[top[0].name] += 1 / len(flagged)
-    shares = list(blamed.values())
-    moves = np.fmax.reduce(everyone) > np.fmin.reduce(everyone)
-    return sorted(enumerate(shares), key=lambda item: (-item[1], not moves[item[0]]))
-
-
-def _over_time(scores: Scores, scored: Mask, column: pl.Series | None) -> Figure:
-    times = None if column is None else read_times(column)
+def _over_time(verdicts: pl.DataFrame, title: str, threshold: float) -> Figure:
+    times = read_times(verdicts["meta time"]) if title else None
     if times is None or times.null_count() == len(times):
-        times, title = pl.int_range(1, len(scores) + 1, eager=True), "Row"
-    else:
-        title = times.name
-    low, high = score_range(scores.score[scored], scores.threshold)
-    table = pl.DataFrame(
-        {"at": times, "score": scores.score.clip(low, high), "flag": scores.is_anomaly}
-    )
+        times, title = verdicts["row"], "Row"
+    low, high = score_range(verdicts["score"].to_numpy(), threshold)
+    table = verdicts.select("flag", pl.col("score").clip(low, high), at=times)
     at = pl.col("at").to_physical().cast(pl.Float64)
     spans = (
-        table.filter(pl.Series(scored) & at.is_finite())
+        table.filter(at.is_finite())
         .group_by(span=((at - at.min()) / (at.max() - at.min()) * SPANS).floor())
         .agg(pl.min("at"), middle=pl.median("score"), top=pl.max("score"), flags=pl.sum("flag"))
         .sort("at")
@@ -111,7 +87,7 @@ def _over_time(scores: Scores, scored: Mask, column: pl.Series | None) -> Figure
     traces: list[Figure] = [
         {"name": "highest", "x": x, **highest, **hover},
         {"name": "median", "x": x, **median},
-        threshold_line(scores.threshold, x=x[:1] + x[-1:], y=[scores.threshold] * 2),
+        threshold_line(threshold, x=x[:1] + x[-1:], y=[threshold] * 2),
     ]
     return figure(traces, {"title": title}, {"title": "Score", "type": "log", "dtick": 1})
 

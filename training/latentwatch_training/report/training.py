@@ -1,11 +1,11 @@
 """The report on a training run."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 
+from latentwatch.clock import as_time
 from latentwatch_training.layers import Grid, influence
 from latentwatch_training.report.histogram import score_histogram
 from latentwatch_training.report.page import (
@@ -20,7 +20,7 @@ from latentwatch_training.report.page import (
 )
 from latentwatch_training.study import Study
 from latentwatch_training.sweep import Trial
-from latentwatch_training.verdict import FIRST_UNIX_TIME, give_verdict
+from latentwatch_training.verdict import give_verdict
 
 
 def write_training_report(study: Study, path: Path) -> None:
@@ -43,15 +43,11 @@ def write_training_report(study: Study, path: Path) -> None:
         verdict=give_verdict(study),
         pca={trial.point.bottleneck: trial.point for trial in study.pca},
         influence=influence(study.grid) if study.grid else {},
-        moment=_moment,
+        moment=lambda seconds: (
+            "" if np.isnan(seconds) else str(as_time(seconds))[:19].replace("T", " ")
+        ),
         figures=figures,
     )
-
-
-def _moment(seconds: float) -> str:
-    if seconds > FIRST_UNIX_TIME:
-        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
-    return "" if np.isnan(seconds) else f"{seconds:g}"
 
 
 def _curve(name: str, trials: Sequence[Trial], field: str, **line: object) -> Figure:

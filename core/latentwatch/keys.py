@@ -3,16 +3,18 @@
 import hashlib
 import zlib
 
-from latentwatch.batch import Scalar
-
 
 class Keys:
     def __init__(self, detector: str) -> None:
         self._prefix = f"latentwatch:{{{detector}}}:"
         self.anomalies = self._prefix + "anomalies"
+        self.incidents = self._prefix + "incidents"
         self.dead_letters = self._prefix + "dead-letters"
         self.state = self._prefix + "state"
-        self.model = self._prefix + "model"
+        self.models = self._prefix + "models"
+        self.open_incidents = self._prefix + "incidents:open"
+        self.recent = self._prefix + "recent"
+        self.pulse = self._prefix + "pulse"
         self.checkpoints = self._prefix + "checkpoints"
         self.older_checkpoints = self._prefix + "checkpoints:older"
         self.audit = self._prefix + "audit"
@@ -31,5 +33,5 @@ class Keys:
         return f"{self._prefix}request:{hashlib.sha256(idempotency_key).hexdigest()[:32]}"
 
 
-def partition_of(asset: Scalar, partitions: int) -> int:
-    return 0 if asset is None else zlib.crc32(str(asset).encode()) % partitions
+def partition_of(asset: str, partitions: int) -> int:
+    return zlib.crc32(asset.encode()) % partitions

@@ -1,0 +1,80 @@
+"""The commands that change a running service's model."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from latentwatch.errors import LatentwatchError
+from latentwatch_cli.options import AdminToken, DataDir, Device, Port, train_extra
+from latentwatch_cli.remote import Detector, Url, connect
+
+
+def model(
+    action: Annotated[
+        Literal["compare", "upload", "promote", "rollback", "drop"],
+        Argument(help="upload puts FILE in shadow, and drop takes it out again."),
+    ] = "compare",
+    file: Annotated[Path | None, Argument(help="The model to upload.")] = None,
+    url: Url = None,
+    port: Port = 8000,
+    detector: Detector = None,
+    admin_token: AdminToken = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Try a model in shadow, compare it with the active one, promote it, or roll back."""
+    if (action == "upload") != (file is not None):
+        raise LatentwatchError("upload takes a model file, and the other actions take none")
+    with connect(url, port, detector, None, admin_token, data_dir) as client:
+        if file:
+            from latentwatch.model import Model
+
+            _show(client.upload(Model.load(file, "cpu").content))
+        elif action == "drop":
+            _show(client.upload(None))
+        else:
+            actions = {"compare": client.models, "promote": client.promote}
+            _show(actions.get(action, client.roll_back)())
+
+
+def retrain(
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Also write the model and its report here.")
+    ] = None,
+    start: Annotated[str | None, Option("--from", metavar="TIME", help="Train from here.")] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="Train up to here.")] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="TIME..TIME", help="A period that was not normal.")
+    ] = None,
+    device: Device = "auto",
+    url: Url = None,
+    port: Port = 8000,
+    detector: Detector = None,
+    admin_token: AdminToken = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Train on the service's recent records, as its model was trained, and put that in shadow."""
+    from latentwatch_cli.train import check_output, train_and_tell
+
+    if output:
+        check_output(output)
+    with train_extra():
+        from latentwatch_training.retraining import recent_records
+    with connect(url, port, detector, None, admin_token, data_dir) as client:
+        period = {"start": start, "until": until, "exclude": exclude or (), "device": device}
+        trained = train_and_tell(*recent_records(client, **period), output)
+        _show(client.upload(trained.content))
+    print("Compare the two with `latentwatch model`, and then `latentwatch model promote`.")
+
+
+def _show(models: dict[str, Any]) -> None:
+    print(
+        ", ".join(f"{role}: {models[role] or 'none'}" for role in ("active", "shadow", "previous"))
+    )
+    if (flagged := models["flagged"]) and (records := sum(flagged.values())):
+        active, shadow = (flagged["by_both"] + flagged[x] for x in ("by_active", "by_shadow"))
+        print(
+            f"Of {records:,} live records, the active model flagged {active:,} "
+            f"({active / records:.2%}) and the shadow {shadow:,} ({shadow / records:.2%}). "
+            f"Both flagged {flagged['by_both']:,}."
+        )

@@ -1,0 +1,41 @@
+"""The rule for anomalies: on-delay, off-delay, deadband and re-alarm, one record at a time."""
+
+from latentwatch.blame import SensorShare
+from latentwatch.incidents.entries import Episode, Rules, State
+
+SETTLING = 10  # records after an alarm, in which a fault may still grow and spread
+PEAK_KEPT = 0.995  # of the recent peak, with each record
+CLEAR_LEAD = 0.5  # of the blame
+
+
+def flagged(episode: Episode, score: float, top: list[SensorShare], rules: Rules) -> State | None:
+    episode.records += 1
+    episode.calm = 0
+    episode.since_alarm += 1
+    if score > episode.peak:
+        episode.peak, episode.top_sensors = score, top
+    leader = top[0]
+    jumps = score > rules.realarm_factor * episode.recent_peak
+    is_new = leader.share > CLEAR_LEAD and leader.name not in episode.leaders
+    state: State | None = None
+    if episode.entries and episode.since_alarm > SETTLING and (jumps or is_new):
+        episode.surprising += 1
+        if episode.surprising < rules.on_delay:
+            return None
+        state = "realarmed"
+    elif not episode.entries and episode.records >= rules.on_delay:
+        state = "opened"
+    episode.surprising = 0
+    episode.recent_peak = max(PEAK_KEPT * episode.recent_peak, score)
+    if is_new:
+        episode.leaders.add(leader.name)
+    if state:
+        episode.since_alarm = 0
+    return state
+
+
+def unflagged(episode: Episode, score: float, threshold: float, rules: Rules) -> bool:
+    """Whether the episode is over."""
+    episode.surprising = 0
+    episode.calm = episode.calm + 1 if score <= (1 - rules.deadband) * threshold else 0
+    return not episode.entries or episode.calm >= rules.off_delay

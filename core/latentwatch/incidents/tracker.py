@@ -1,0 +1,248 @@
+"""Follow every asset's incidents through batches of scores.
+
+Numpy finds the few rows that can change an incident, and only those are gone through one by one.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from latentwatch.batch import Floats
+from latentwatch.blame import SensorShare
+from latentwatch.clock import as_time
+from latentwatch.history import History, Ints, Mask, Runs
+from latentwatch.incidents import alarms, sensors
+from latentwatch.incidents.entries import Episode, Incident, Kind, Rules, State
+from latentwatch.model import Model, Scores
+
+SHORTEST_SILENCE = 60.0  # seconds, unless the rules give one
+
+_Change = tuple[int, Incident]  # with the row that caused it
+
+
+@dataclass(frozen=True, slots=True)
+class _Seen:
+    """A batch's scored rows, sorted by asset."""
+
+    scores: Scores
+    assets: list[str]
+    seconds: Floats  # by row of the batch, like `arrivals`
+    arrivals: Floats
+    rows: Ints
+    runs: Runs
+
+
+class _Saved(msgspec.Struct):
+    history: bytes
+    episodes: dict[str, dict[str, Episode]]
+
+
+class Tracker:
+    def __init__(self, model: Model, threshold: float, rules: Rules, *saved: bytes) -> None:
+        """`saved` are from `to_bytes`. Several, of different assets, are merged."""
+        states = [msgspec.msgpack.decode(content, type=_Saved) for content in saved]
+        self.history = History.from_bytes(*(state.history for state in states))
+        self.history.keep_arrays(lambda name: ":" not in name or name.startswith(model.id))
+        self.episodes = {asset: own for state in states for asset, own in state.episodes.items()}
+        self._model, self._threshold, self._rules = model, threshold, rules
+        gap, given = model.manifest.conditioning.max_gap, rules.silent_seconds
+        self.silence = (gap and max(gap, SHORTEST_SILENCE) if given is None else given) or math.inf
+        self._stuck_looks = np.array([looks or 2**31 for looks in model.manifest.stuck_looks])
+
+    def to_bytes(self) -> bytes:
+        return msgspec.msgpack.encode(_Saved(self.history.to_bytes(), self.episodes))
+
+    def update(
+        self,
+        scores: Scores,
+        tops: Mapping[int, list[SensorShare]],
+        seconds: Floats,
+        arrivals: Floats,
+    ) -> list[Incident]:
+        """`tops` has the flagged rows' sensors. In a file, a record arrives at its own time."""
+        assets = scores.batch.assets()
+        slots = self.history.slots(assets, self._model.scorer.max_assets)
+        rows = np.flatnonzero((slots >= 0) & ~np.isnan(scores.score))
+        if not len(rows):
+            return []
+        rows = rows[np.argsort(slots[rows], kind="stable")]
+        seen = _Seen(scores, assets, seconds, arrivals, rows, Runs(slots[rows]))
+        changes = [*self._silences(seen), *self._anomalies(seen, tops), *self._sensors(seen)]
+        return [incident for _, incident in sorted(changes, key=lambda change: change[0])]
+
+    def sweep(self, now: float) -> list[Incident]:
+        """Open an incident for each live asset from which nothing has arrived for too long."""
+        known, array = len(self.history), self.history.array
+        overdue = array("live", (), bool)[:known] & (now - array("arrived")[:known] > self.silence)
+        incidents, assets = [], self.history.assets if overdue.any() else []
+        for slot in np.flatnonzero(overdue).tolist():
+            if "silent" not in self.episodes.get(assets[slot], ()):
+                started, arrived = float(array("time")[slot]), float(array("arrived")[slot])
+                episode = Episode("silent", assets[slot] or None, started, arrived)
+                self.episodes.setdefault(assets[slot], {})["silent"] = episode
+                incidents.append(self._entry(episode, "opened", started + self.silence))
+        return incidents
+
+    def _silences(self, seen: _Seen) -> Iterator[_Change]:
+        """Old data that is being replayed is not live, so its end is no silence."""
+        if self.silence == math.inf and not self.episodes:
+            return
+        rows, runs, array = seen.rows, seen.runs, self.history.array
+        seconds, arrivals = seen.seconds[rows], seen.arrivals[rows]
+        began = array("began")
+        began[runs.slots] = np.where(began[runs.slots], began[runs.slots], arrivals[runs.firsts])
+        # With no time of its own, only a record that keeps coming is known not to be a replay.
+        lasted = arrivals - began[runs.slots][runs.run] >= self.silence
+        live = np.where(seconds == arrivals, lasted, np.abs(arrivals - seconds) < self.silence)
+        earlier, arrived = (
+            runs.previous(seconds, array("time")),
+            runs.previous(arrivals, array("arrived")),
+        )
+        was_live = runs.previous(live, array("live", (), bool))
+        timed_alike = np.where(seconds == arrivals, was_live, live == was_live)
+        gaps = (seconds - earlier > self.silence) & (arrived != 0) & timed_alike
+        for place in np.flatnonzero(
+            gaps | (runs.is_first & self._holding(seen, "silent"))
+        ).tolist():
+            row = int(rows[place])
+            episode = self.episodes.get(seen.assets[row], {}).get("silent")
+            if episode is None:
+                episode = self._begin(seen, row, "silent")
+                episode.started = float(earlier[place])
+                yield row, self._entry(episode, "opened", episode.started + self.silence)
+            episode.ended = float(seconds[place])
+            yield self._change(seen, row, episode, "closed")
+
+    def _anomalies(self, seen: _Seen, tops: Mapping[int, list[SensorShare]]) -> Iterator[_Change]:
+        if not tops and not self.episodes:
+            return
+        rows, runs, rules = seen.rows, seen.runs, self._rules
+        flags = seen.scores.is_anomaly[rows]
+        follows_flag = np.append(False, flags[:-1]) & ~runs.is_first
+        may_open = flags if rules.on_delay == 1 else flags & follows_flag
+        # A lone flag ends with the next record. From two in a row on, every record may matter.
+        latest = np.maximum.accumulate(np.where(may_open, np.arange(len(rows)), -1))
+        busy = latest >= runs.firsts[runs.run]
+        chosen = rows[flags | follows_flag | busy | self._holding(seen, "anomaly")]
+        for row, score in zip(chosen.tolist(), seen.scores.score[chosen].tolist(), strict=True):
+            episode = self.episodes.get(seen.assets[row], _NONE).get("anomaly")
+            if row in tops:
+                episode = episode or self._begin(seen, row, "anomaly")
+                episode.ended = float(seen.seconds[row])
+                if state := alarms.flagged(episode, score, tops[row], rules):
+                    yield self._change(seen, row, episode, state, tops[row])
+            elif episode and alarms.unflagged(episode, score, self._threshold, rules):
+                if episode.entries:
+                    yield self._change(seen, row, episode, "closed")
+                else:
+                    self._end(seen.assets[row], episode)
+
+    def _sensors(self, seen: _Seen) -> Iterator[_Change]:
+        array, names, prefix = self.history.array, self._model.sensors, self._model.id
+        ages = seen.runs.ages(np.zeros(len(seen.rows), bool), array("records", (), int))
+        places = np.flatnonzero(ages % sensors.EVERY == 0)
+        if not len(places):
+            return
+        rows, runs = seen.rows[places], Runs(seen.runs.slots[seen.runs.run[places]])
+        looks = seen.scores.batch.values[rows]
+        state = (
+            array(f"{prefix}:look", (len(names),)),
+            array(f"{prefix}:same", (len(names),), np.int32),
+        )
+        repeats = sensors.repeats(looks, runs, *state)
+        if not self.episodes and not repeats.any():
+            return
+        gaps = np.isnan(looks)
+        faults: dict[Kind, Mask] = {
+            "missing": gaps & (repeats >= sensors.MISSING_LOOKS - 1),
+            "stuck": ~gaps & (repeats >= self._stuck_looks),
+        }
+        for kind, faulty in faults.items():
+            before = np.roll(faulty, 1, axis=0)
+            before[runs.firsts] = False
+            for first in runs.firsts.tolist() if self.episodes else ():
+                for episode in list(self.episodes.get(seen.assets[rows[first]], _NONE).values()):
+                    if episode.kind == kind and episode.sensor in names:
+                        before[first, names.index(episode.sensor)] = True
+                    elif episode.kind == kind:  # the model has changed, and no longer has it
+                        yield self._change(seen, int(rows[first]), episode, "closed")
+            for look, place in np.argwhere(faulty != before).tolist():
+                row, name = int(rows[look]), names[place]
+                if faulty[look, place]:
+                    yield self._change(seen, row, self._begin(seen, row, kind, name), "opened")
+                else:
+                    episode = self.episodes[seen.assets[row]][f"{kind} {name}"]
+                    episode.ended = float(seen.seconds[row])
+                    yield self._change(seen, row, episode, "closed")
+
+    def _holding(self, seen: _Seen, key: str) -> Mask:
+        """The rows whose asset has such an episode."""
+        held = np.zeros(len(seen.runs.firsts), bool)
+        if self.episodes:
+            firsts = seen.rows[seen.runs.firsts].tolist()
+            held[:] = [key in self.episodes.get(seen.assets[row], _NONE) for row in firsts]
+        rows: Mask = held[seen.runs.run]
+        return rows
+
+    def _begin(self, seen: _Seen, row: int, kind: Kind, sensor: str | None = None) -> Episode:
+        assets, started = seen.scores.batch.meta.get("asset"), float(seen.seconds[row])
+        episode = Episode(
+            kind, assets[row] if assets else None, started, float(seen.arrivals[row]), sensor
+        )
+        episode.ended = started
+        self.episodes.setdefault(seen.assets[row], {})[_key(episode)] = episode
+        return episode
+
+    def _end(self, asset: str, episode: Episode) -> None:
+        del self.episodes[asset][_key(episode)]
+        if not self.episodes[asset]:
+            del self.episodes[asset]
+
+    def _change(
+        self,
+        seen: _Seen,
+        row: int,
+        episode: Episode,
+        state: State,
+        top: list[SensorShare] | None = None,
+    ) -> _Change:
+        entry, ids = (
+            self._entry(episode, state, float(seen.seconds[row])),
+            seen.scores.batch.meta.get("id"),
+        )
+        entry.id, entry.score = ids[row] if ids else None, float(seen.scores.score[row])
+        entry.reconstruction_error = float(seen.scores.reconstruction_error[row])
+        entry.top_sensors = top or episode.top_sensors
+        if state == "closed":
+            self._end(seen.assets[row], episode)
+        return row, entry
+
+    def _entry(self, episode: Episode, state: State, seconds: float) -> Incident:
+        episode.entries += 1
+        duration = (episode.ended if state == "closed" else seconds) - episode.started
+        return Incident(
+            incident_id=episode.id,
+            state=state,
+            kind=episode.kind,
+            event_id=f"{episode.id}-{episode.entries}",
+            asset=episode.asset,
+            sensor=episode.sensor,
+            time=as_time(seconds),
+            started=as_time(episode.started),
+            duration_seconds=max(duration, 0.0),
+            records=episode.records,
+            peak=episode.peak or None,
+            threshold=self._threshold,
+            model=self._model.id,
+            top_sensors=[],
+        )
+
+
+_NONE: Mapping[str, Episode] = {}
+
+
+def _key(episode: Episode) -> str:
+    return f"{episode.kind} {episode.sensor}" if episode.sensor else episode.kind

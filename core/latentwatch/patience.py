@@ -1,0 +1,26 @@
+"""Try again while a failure may pass."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from latentwatch.errors import LatentwatchError
+
+Result = TypeVar("Result")
+
+
+class PassingError(LatentwatchError):
+    pass
+
+
+def persist(attempt: Callable[[], Result], seconds: float) -> Result:
+    deadline, pause = time.monotonic() + seconds, 0.05
+    while True:
+        try:
+            return attempt()
+        except PassingError:
+            if time.monotonic() + pause > deadline:
+                raise
+        time.sleep(pause * random.uniform(0.5, 1))
+        pause = min(2 * pause, 1.0)

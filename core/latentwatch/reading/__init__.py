@@ -1,0 +1,5 @@
+"""The one reader of data files, for every command: as loggers, historians and people save them."""
+
+from latentwatch.reading.files import Reader
+
+__all__ = ["Reader"]

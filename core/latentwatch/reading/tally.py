@@ -1,0 +1,44 @@
+"""How files were read, and a count of all that was passed over."""
+
+import logging
+import reprlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from latentwatch.errors import listing
+
+
+@dataclass
+class Tally:
+    layout: dict[str, object] = field(default_factory=dict)
+    passed_over: Counter[str] = field(default_factory=Counter)  # what -> how many
+    unread_cells: Counter[str] = field(default_factory=Counter)  # column -> how many
+    decisions: list[str] = field(default_factory=list)
+    example: str = ""
+
+    def add(self, what: str, count: int) -> None:
+        if count > 0:
+            self.passed_over[what] += count
+
+    def add_cells(self, column: str, cells: pl.Series) -> None:
+        if len(cells):
+            self.unread_cells[column] += len(cells)
+            self.example = self.example or f"{reprlib.repr(cells[0])} in {column!r}"
+
+    def log(self) -> None:
+        for notice in self.notices():
+            logging.getLogger("latentwatch").warning("%s", notice)
+
+    def notices(self) -> list[str]:
+        notices = list(dict.fromkeys(self.decisions))
+        if self.passed_over:
+            counts = ", ".join(f"{what}: {count:,}" for what, count in self.passed_over.items())
+            notices.append(f"Passed over {counts}.")
+        if self.unread_cells:
+            notices.append(
+                f"{self.unread_cells.total():,} cells cannot be read, such as {self.example}, and "
+                f"count as missing. They are in {listing(list(self.unread_cells))}."
+            )
+        return notices

@@ -1,0 +1,40 @@
+"""Keep recent records to retrain on, flagged or not.
+
+A slow stream is kept whole. Of a fast one, unbroken stretches are kept, since training needs
+each asset's records in sequence.
+"""
+
+import time
+from collections.abc import Sequence
+
+from latentwatch import block
+from latentwatch.batch import Batch, Floats
+
+STRETCH_VALUES = 2_000_000
+VALUES_PER_SECOND = 100_000
+
+
+class Keeper:
+    def __init__(self, sensors: Sequence[str]) -> None:
+        self._sensors = sensors
+        self._batches: list[Batch] = []
+        self._allowance, self._resting, self._at = float(STRETCH_VALUES), False, time.monotonic()
+
+    def add(self, batch: Batch, arrivals: Floats) -> None:
+        if self._resting or not len(batch):
+            return
+        self._allowance -= batch.values.size
+        self._resting = self._allowance <= 0
+        if None in batch.meta["time"]:
+            pairs = zip(batch.meta["time"], arrivals.tolist(), strict=True)
+            times = [arrived if own is None else own for own, arrived in pairs]
+            batch = Batch(batch.values, {**batch.meta, "time": times}, batch.rejected)
+        self._batches.append(batch.usable())
+
+    def take(self) -> list[bytes]:
+        earned = (time.monotonic() - self._at) * VALUES_PER_SECOND
+        self._allowance, self._at = min(self._allowance + earned, STRETCH_VALUES), time.monotonic()
+        self._resting &= self._allowance < STRETCH_VALUES
+        batches, self._batches = self._batches, []
+        parts = block.split(Batch.concatenate(batches)) if batches else ()
+        return [block.encode(part, self._sensors) for part in parts]

@@ -1,0 +1,133 @@
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from latentwatch import History
+from latentwatch.incidents import Rules, Tracker
+from latentwatch.simulator import Fault, simulate
+from latentwatch.tables import seconds
+from tests.records import SENSORS
+from tests.rig import PUMPS, run
+
+ROW = pl.int_range(pl.len())
+CALM = simulate(900, pumps=1, seed=4)
+
+
+def pushed(table, sensor, by, first, last):
+    return table.with_columns(pl.col(sensor) + by * ROW.is_between(first, last))
+
+
+def track(model, table, cuts=(), **rules):
+    """Through a fresh tracker for each piece, as if the worker had died in between."""
+    history, saved, entries = History(), [], []
+    for rows in np.split(np.arange(len(table)), sorted(cuts)):
+        tracker, times = (
+            Tracker(model, model.threshold, Rules(**rules), *saved),
+            seconds(table[rows], model.manifest),
+        )
+        scores = model.score(table[rows], history=history).with_assets(
+            table[rows]["asset"].to_list()
+        )
+        entries += tracker.update(scores, scores.flagged_sensors(), times, times)
+        saved = [tracker.to_bytes()]
+    return entries
+
+
+def states(entries):
+    return [(entry.kind, entry.state) for entry in entries]
+
+
+def test_a_lone_spike_opens_nothing_unless_the_on_delay_is_one(model):
+    spiked = pushed(CALM, "vibration", 9, 100, 100)
+    assert track(model, spiked) == []
+    assert states(track(model, spiked, on_delay=1)) == [
+        ("anomaly", "opened"),
+        ("anomaly", "closed"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "kind", ["worn bearing", "drifting pressure sensor", "blocked cooling fan"]
+)
+def test_a_fault_of_300_records_opens_once_and_closes_once(model, kind):
+    plant = simulate(900, faults=[Fault(kind, "pump-2", 300, 600)], seed=4)
+    opened, closed = track(model, plant)
+    assert (opened.state, closed.state, closed.asset) == ("opened", "closed", "pump-2")
+    assert opened.incident_id == closed.incident_id
+    assert closed.duration_seconds == pytest.approx(300, abs=15)
+    assert closed.peak == pytest.approx(model.score(plant).score.max())
+    assert closed.top_sensors[0].name in ("vibration", "pressure", "temperature")
+
+
+def test_a_dip_shorter_than_the_off_delay_does_not_split_an_incident(model):
+    twice = pushed(pushed(CALM, "vibration", 2, 100, 130), "vibration", 2, 145, 170)
+    assert len(track(model, twice)) == 2
+    assert len(track(model, twice, off_delay=3)) == 4
+    assert len(track(model, twice, deadband=0.999)) == 1
+
+
+@pytest.mark.parametrize(("sensor", "by"), [("vibration", 8), ("temperature", 25)])
+def test_an_open_incident_re_alarms_when_the_score_jumps_or_a_new_sensor_leads(model, sensor, by):
+    rules = {} if sensor == "vibration" else {"realarm_factor": 1e9}
+    worse = pushed(pushed(CALM, "vibration", 1, 100, 500), sensor, by, 300, 500)
+    entries = track(model, worse, **rules)
+    assert [entry.state for entry in entries] == ["opened", "realarmed", "closed"]
+    assert entries[1].top_sensors[0].name == sensor
+
+
+def test_a_sensor_that_is_missing_or_stuck_is_an_incident_of_its_own(model):
+    during = ROW.is_between(100, 300)
+    table = CALM.with_columns(
+        pl.when(~during).then("flow"), vibration=pl.when(during).then(1.6).otherwise("vibration")
+    )
+    entries = [entry for entry in track(model, table) if entry.kind != "anomaly"]
+    assert [(entry.kind, entry.sensor, entry.state) for entry in entries] == [
+        ("missing", "flow", "opened"),
+        ("stuck", "vibration", "opened"),
+        ("missing", "flow", "closed"),
+        ("stuck", "vibration", "closed"),
+    ]
+
+
+def test_empty_rows_are_silence(model):
+    entries = track(
+        model, CALM.with_columns(pl.when(~ROW.is_between(100, 399)).then(pl.col(SENSORS)))
+    )
+    assert states(entries) == [("silent", "opened"), ("silent", "closed")]
+    assert entries[1].duration_seconds == 301
+
+
+@settings(max_examples=15)
+@given(st.sets(st.integers(1, 1199), max_size=20))
+def test_incidents_do_not_depend_on_batches_or_restarts(model, cuts):
+    plant = simulate(400, pumps=3, faults=[Fault("worn bearing", "pump-1", 50, 120)], seed=1)
+    plant = pushed(plant, "pressure", 3, 600, 700).with_columns(
+        pl.when(~ROW.is_between(750, 950)).then("flow")
+    )
+    plant = plant.with_columns(pl.col("time") + pl.duration(hours=ROW // 1000))
+    whole, pieces = (
+        [(x.event_id, x.state, x.time) for x in track(model, plant, c)] for c in ((), cuts)
+    )
+    assert len(whole) >= 20
+    assert pieces == whole
+
+
+def test_the_backtest_lists_incidents_with_their_rate_and_time_in_alarm(tmp_path):
+    simulate(864, pumps=2, faults=[Fault("worn bearing", "pump-2", 300, 600)]).write_csv(
+        tmp_path / "in.csv"
+    )
+    files = [
+        tmp_path / "in.csv",
+        "-o",
+        tmp_path / "out.csv",
+        "--incidents",
+        tmp_path / "incidents.csv",
+    ]
+    result = run("score", PUMPS, *files, "--rule", "on_delay=5")
+    assert "1 incidents (1 anomaly), or 100.12 a day; assets were in alarm 17." in result.stdout
+    table = pl.read_csv(tmp_path / "incidents.csv")
+    assert table.select("state", "asset").rows() == [("opened", "pump-2"), ("closed", "pump-2")]
+    assert table["records"][0] == 5
+    assert "unknown field `delay`" in run("score", PUMPS, *files, "--rule", "delay=5").stderr

@@ -1,0 +1,36 @@
+"""Fetch what a running service has kept, and how its model was trained."""
+
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from latentwatch import block
+from latentwatch.batch import Batch
+from latentwatch.client import Client
+from latentwatch.clock import seconds_of
+from latentwatch.errors import LatentwatchError
+from latentwatch.model import Model
+from latentwatch_training.recipe import Recipe
+
+
+def recent_records(client: Client, **options: Any) -> tuple[pl.DataFrame, Recipe]:
+    manifest = Model(client.download("/v1/admin/models/active"), "cpu").manifest
+    batches, after = [], "0-0"
+    while entries := msgspec.msgpack.decode(client.download("/v1/admin/recent", after=after)):
+        batches += [block.decode(content, manifest) for _, content in entries]
+        after = entries[-1][0]
+    if not batches:
+        raise LatentwatchError("the service has kept no records yet; send some, and wait a moment")
+    batch = Batch.concatenate(batches)
+    table = pl.DataFrame(batch.values, list(manifest.sensors), orient="row")
+    table = table.with_columns(
+        pl.Series(manifest.time_column or "time", seconds_of(batch.meta["time"]))
+    )
+    if manifest.asset_column:
+        table = table.with_columns(pl.Series(manifest.asset_column, batch.assets()))
+    table = table.with_columns(pl.lit("").alias(tag) for tag in manifest.tag_columns)
+    names = ("sensors", "asset_column", "time_column", "tag_columns")
+    lasting = manifest.recipe | {name: getattr(manifest, name) for name in names}
+    lasting["counters"] = manifest.conditioning.counters
+    return table, Recipe(**lasting | options)
