@@ -18,7 +18,7 @@ SERVER_CORE, LOAD_CORE = (
 )
 
 
-def wrk(url, body, connections, seconds):
+def wrk(url, body, connections, seconds, refusals=False):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(body)
         options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s"]
@@ -27,7 +27,7 @@ def wrk(url, body, connections, seconds):
             [*LOAD_CORE, "wrk", *options, *script, url, "--", file.name]
         )
     result = json.loads(printed.splitlines()[-1])
-    assert result["errors"] == 0, printed.decode()
+    assert refusals or result["errors"] == 0, printed.decode()
     return result
 
 

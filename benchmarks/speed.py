@@ -1,88 +1,166 @@
-"""HTTP and stream throughput beside the peers: `python -m benchmarks.speed`. Needs wrk."""
+"""latentwatch beside its peers, in one run. Prints tables, and draws docs/speed.svg.
+
+python -m benchmarks.speed [--data FOLDER]    Needs wrk, and `pip install mosec pyod tqdm`.
+"""
 
 import argparse
 import json
+import logging
 import os
-import statistics
-import subprocess
 import tempfile
+import threading
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 
-import httpx
 import numpy as np
+import polars as pl
 
-from benchmarks import workload
-from benchmarks.load import LOAD_CORE, SERVER_CORE, peer_command, peer_server, wrk
-from tests.rig import RedisServer, Service, wait_for
+from benchmarks import rates, workload
+from benchmarks.chart import draw
+from benchmarks.load import peer_server
+from benchmarks.workload import as_arrow, as_json, plant
+from tests.rig import ROOT, resident_bytes, wait_for
 
-STREAM_RECORDS = 200_000
+ROWS = []
 
 
-def scoring_rate(url, model, records, connections, seconds):
-    table = workload.plant(records, seed=1)
-    body = workload.as_json(table)
-    reply = httpx.post(
-        f"{url}/v1/score", content=body, headers={"Content-Type": "application/json"}
+def show(title, ours, peer_name, peer, required):
+    ROWS.append((title, ours, peer_name, peer))
+    cells = title, f"{ours:,.0f}", peer_name, f"{peer:,.0f}", f"{ours / peer:.2f}", str(required)
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def http(service, model, seconds):
+    many, one = plant(1000), plant(1)
+
+    def rate(url, table, connections, encode=as_json):
+        return rates.scoring(url, service.model, table, encode(table), connections, seconds)
+
+    ours_many, ours_one = rate(service.url, many, 4)[0], rate(service.url, one, 64)[0]
+    with peer_server("mosec_server", model, 1) as url:
+        show("Score, 1,000 JSON records a request", ours_many, "Mosec", rate(url, many, 4)[0], 1.7)
+        waits = rate(service.url, one, 1)[1], rate(url, one, 1)[1]
+    with peer_server("mosec_server", model, 64) as url:
+        show("Score, 1 record a request", ours_one, "Mosec", rate(url, one, 64)[0], 0.85)
+    with peer_server("plain_fastapi", model) as url:
+        plain = rate(url, many, 4)[0]
+    show("Score, 1,000 JSON records a request", ours_many, "FastAPI + pydantic", plain, 3)
+    stored = rates.ingest(service, as_json(many), 4, seconds)
+    show("Store and score, 1,000 JSON records a request", stored, "FastAPI + pydantic", plain, 4)
+    feed = {"values": many.to_numpy(order="c")}
+    alone = rates.best_of(
+        lambda: [
+            service.model.runtime.session.run(["reconstruction_error"], feed) for _ in range(500)
+        ]
     )
-    np.testing.assert_allclose(reply.json()["score"], workload.expected_scores(model, table), 1e-4)
-    wrk(f"{url}/v1/score", body, connections, 1)
-    runs = [wrk(f"{url}/v1/score", body, connections, seconds) for _ in range(3)]
-    return statistics.median(records * run["requests"] / run["seconds"] for run in runs)
+    show(
+        "Score, 1,000 Arrow records a request",
+        rate(service.url, many, 4, as_arrow)[0],
+        "the model alone",
+        500_000 / alone,
+        0.7,
+    )
+    return waits, ours_many, ours_one, stored
 
 
-def ingest_rate(service, records, connections, seconds):
-    """From the first request until the last record has its verdict."""
-    body = workload.as_json(workload.plant(records, seed=1))
-
-    def once():
-        before, start = service.drained()["records_scored"], time.perf_counter()
-        wrk(f"{service.url}/v1/records", body, connections, seconds)
-        return (service.drained()["records_scored"] - before) / (time.perf_counter() - start)
-
-    return statistics.median(once() for _ in range(3))
-
-
-def fill(redis, key, form):
-    records = workload.plant(1000, seed=1).to_dicts()
-    if form == "JSON":
-        records = [{"body": json.dumps(record, separators=(",", ":"))} for record in records]
-    redis.client.delete(key)
-    for _ in range(STREAM_RECORDS // len(records)):
-        with redis.client.pipeline(transaction=False) as pipeline:
-            for record in records:
-                pipeline.xadd(key, record)
-            pipeline.execute()
+def streams(service, model):
+    table, peers = plant(1000), {}
+    for form, records, required in (("JSON", 150_000, 1.7), ("pairs", 60_000, 1.2)):
+        peers[form] = rates.peer_drain(service, model, table, form, records)
+        show(
+            f"Drain a stream of {form}",
+            rates.drain(service, table, form, records),
+            "redis-py loop",
+            peers[form],
+            required,
+        )
+    show(
+        "Drain a stream of blocks",
+        rates.drain(service, table, "blocks", 900_000),
+        "redis-py loop, JSON",
+        peers["JSON"],
+        10,
+    )
 
 
-def drain_rates(redis, service, model, form):
-    fill(redis, "in", form)
-
-    def ours():
-        before = service.drained()["records_scored"]
-        redis.client.copy("in", "waiting")
-        start = time.perf_counter()
-        redis.client.rename("waiting", service.key("records"))
-        wait_for(lambda: not redis.client.xlen(service.key("records")))
-        seconds = time.perf_counter() - start
-        assert service.status()["records_scored"] - before == STREAM_RECORDS
-        redis.client.hdel(service.key("state"), "cursor:0")  # the next copy has the same ids
-        time.sleep(1.5)
-        return seconds
-
-    def peer():
-        command, env = peer_command("redis_loop", redis.url), os.environ | {"MODEL": str(model)}
-        seconds = float(subprocess.check_output(command, env=env))
-        redis.client.xgroup_destroy("in", "scorers")
-        return seconds
-
-    return [STREAM_RECORDS / statistics.median(run() for _ in range(3)) for run in (ours, peer)]
+def with_history(service, seconds, plain_rates):
+    """The default score, with 1,000 assets that take turns."""
+    many, one = plant(1000, assets=1000), plant(1, assets=1)
+    found = [
+        rates.scoring(service.url, service.model, table, as_json(table), connections, seconds)[0]
+        for table, connections in ((many, 4), (one, 64))
+    ]
+    found.append(rates.ingest(service, as_json(many), 4, seconds))
+    for title, ours, plain in zip(
+        ("score 1,000", "score 1", "store and score"), found, plain_rates, strict=True
+    ):
+        show(f"Default score: {title}", ours, "the reconstruction score alone", plain, 0.7)
 
 
-def show(title, ours, peer_name, peer):
+def delays(service, seconds=8):
+    """From POST to event at 10,000 records a second, in requests of 20 with one record flagged."""
+    table = plant(20)
+    table[0, 0] = 500
+    template, sent, found = as_json(table.with_columns(id=pl.lit("@"))), {}, []
+    redis, stream = service.redis.client, service.key("anomalies")
+    service.drained()
+    time.sleep(1.5)
+
+    def listen(after):
+        while reply := redis.xread({stream: after}, block=1000):
+            now, entries = time.perf_counter(), reply[0][1]
+            found.extend(now - sent[json.loads(x[b"body"])["id"]] for _, x in entries)
+            after = entries[-1][0]
+
+    listener = threading.Thread(target=listen, args=["$"])
+    listener.start()
+    connection = HTTPConnection("127.0.0.1", service.port)
+    start = time.perf_counter() + 0.1
+    for number in range(500 * seconds):
+        time.sleep(max(0, start + number / 500 - time.perf_counter()))
+        sent[str(number)] = time.perf_counter()
+        connection.request("POST", "/v1/records", template.replace(b"@", b"%d" % number))
+        connection.getresponse().read()
+    listener.join()
+    return 1000 * np.quantile(found, [0.5, 0.99])
+
+
+def idle_share(pid, seconds=5):
+    def busy():
+        return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / os.sysconf(
+            "SC_CLK_TCK"
+        )
+
+    before = busy()
+    time.sleep(seconds)
+    return (busy() - before) / seconds
+
+
+def sweep(data):
+    """Twelve sizes on one of the `servers` files."""
+    from pyod.models.auto_encoder import AutoEncoder
+
+    from latentwatch_training import train
+
+    table = (
+        pl.read_parquet(data / "servers" / "omi-1.parquet")
+        .filter(run="train")
+        .drop("run", "anomaly")
+    )
+    ours = rates.best_of(lambda: train(table, bottleneck=range(1, 13), score="reconstruction"), 1)
+    values = table.drop("time").to_numpy()
+    peer = sum(
+        rates.best_of(
+            lambda size=size: AutoEncoder(hidden_neuron_list=[128, 64, size], verbose=0).fit(
+                values
+            ),
+            1,
+        )
+        for size in range(1, 13)
+    )
     print(
-        f"| {title} | {ours:,.0f} | {peer_name} | {peer:,.0f} | {ours / peer:.1f} |",
-        flush=True,
+        f"A sweep of 12 sizes: {ours:.1f} s; PyOD: {peer:.1f} s; {peer / ours:.1f} times as fast."
     )
 
 
@@ -90,29 +168,32 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=5)
     parser.add_argument("--models", type=Path, help="a folder that keeps the trained models")
+    parser.add_argument("--data", type=Path, help="the folder that holds servers/, for the sweep")
     options = parser.parse_args()
-    print("| Workload | Records a second | Peer | The peer's | Ratio |\n|---|--:|---|--:|--:|")
-    with tempfile.TemporaryDirectory() as folder:
-        model = workload.trained(options.models or Path(folder))
-        with (
-            RedisServer('save ""', prefix=LOAD_CORE) as redis,
-            Service(redis, model=model, prefix=SERVER_CORE) as service,
-            peer_server("plain_fastapi", model) as plain,
-        ):
-            for records, connections in ((1000, 4), (1, 64)):
-                shape = records, connections, options.seconds
-                ours, peer = (scoring_rate(url, model, *shape) for url in (service.url, plain))
-                each = f"{records:,} a request, {connections} connections"
-                show(f"`/v1/score`, {each}", ours, "FastAPI + pydantic", peer)
-                show(
-                    f"`/v1/records`, {each}",
-                    ingest_rate(service, *shape),
-                    "FastAPI + pydantic",
-                    peer,
-                )
-            for form in ("JSON", "pairs"):
-                ours, peer = drain_rates(redis, service, model, form)
-                show(f"Stream drain, {form}", ours, "redis-py loop", peer)
+    logging.disable(logging.WARNING)
+    print("| Workload | Records a second | Peer | The peer's | Ratio | Aim |")
+    print("|---|--:|---|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        model, default = (
+            workload.trained(options.models or Path(scratch), 52, x)
+            for x in ("reconstruction", "auto")
+        )
+        start = time.perf_counter()
+        with rates.served(model) as service:
+            wait_for(lambda: service.http.get("/readyz").is_success)
+            ready, idle = time.perf_counter() - start, idle_share(service.process.pid)
+            median, worst = delays(service)
+            waits, *plain_rates = http(service, model, options.seconds)
+            streams(service, model)
+            memory = resident_bytes(service.process.pid, "VmHWM")
+        with rates.served(default) as service:
+            with_history(service, options.seconds, plain_rates)
+    print(f"\nOne connection, median: {waits[0]:.3f} ms; Mosec unbatched: {waits[1]:.3f} ms.")
+    print(f"POST to event: median {median:.1f} ms, p99 {worst:.1f} ms.")
+    print(f"Ready in {ready:.1f} s; idle at {idle:.1%} of a core; at most {memory / 1e6:.0f} MB.")
+    draw([row for row in ROWS if "alone" not in row[2]], ROOT / "docs" / "speed.svg")
+    if options.data:
+        sweep(options.data)
 
 
 if __name__ == "__main__":

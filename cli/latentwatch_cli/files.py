@@ -115,7 +115,7 @@ def _inspect_data(path: Path, as_json: bool, date_order: DateOrder) -> None:
     from latentwatch.survey import survey
     from latentwatch_cli import terminal
 
-    table = (reader := Reader(None, date_order)).read([path])
+    table = (reader := Reader(date_order=date_order)).read([path])
     found, tally = survey(table), reader.tally
     time = found.columns.time_column
     span = [str(table[time].min()), str(table[time].max())] if time else None
@@ -170,14 +170,16 @@ def sessions(
     date_order: DateOrder = None,
 ) -> None:
     """Reduce a log of sessions to four features for each asset and day."""
+    from latentwatch.manifest import Columns
     from latentwatch.reading import Reader
     from latentwatch.sessions import daily_features
     from latentwatch.writing import check_output, write_file
 
     check_output(output)
     keep_input(output, *data)
+    known = Columns(sensors=(), asset_column=asset_column, tag_columns=tuple(keep or ()))
     days = daily_features(
-        Reader(None, date_order, asset_column).read(data),
+        Reader(known, date_order, (start_column, end_column)).read(data),
         asset_column=asset_column,
         start_column=start_column,
         end_column=end_column,

@@ -147,7 +147,7 @@ def _summarise(client: Client, events: list[Json], shift: int) -> None:
         for fault in faults
     ]
     healthy = SHIFT * PUMPS - sum(fault.stop - fault.start for fault in faults)
-    rows.append(["healthy running", f"{healthy:,}", blamed[None].total(), ""])
+    rows.append(["healthy, or just repaired", f"{healthy:,}", blamed[None].total(), ""])
     terminal.show_table(["", "Records", "Flagged", "Sensor blamed most"], rows, left=[0, 3])
     for incident in client.incidents(last=2 * len(faults)):
         out.print(terminal.incident_line(incident))

@@ -124,7 +124,7 @@ def train(
         seed=seed,
         device=device,
     )
-    train_and_tell(Reader(None, date_order, asset_column).read(data), recipe, output)
+    train_and_tell(Reader(recipe.columns, date_order).read(data), recipe, output)
 
 
 def check_output(output: Path, *inputs: Path) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, compress
-from typing import Annotated, Self
+from typing import Annotated, Self, cast
 
 import msgspec
 import numpy as np
@@ -23,7 +23,7 @@ Floats = NDArray[np.float64]
 Scalar = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)] | int | float | bool | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would slow a lone record by a tenth
 class Batch:
     """NaN is a missing reading. A rejected record keeps its row, so indices match the input."""
 
@@ -68,6 +68,8 @@ class Batch:
         assets = self.meta.get("asset")
         if not assets or (assets[0] is None and assets.count(None) == len(assets)):
             return [""] * len(self)
+        if set(map(type, assets)) == {str}:
+            return cast(list[str], assets)
         return [x if type(x) is str else "" if x is None else str(x) for x in assets]
 
     def missing(self, sensors: Sequence[str]) -> dict[int, list[str]]:

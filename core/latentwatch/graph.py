@@ -1,11 +1,15 @@
 """Run the ONNX graph: all that can be said of a record without its asset's history."""
 
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from latentwatch.batch import Floats
+from latentwatch.bound import BoundSession
 from latentwatch.gaps import fill_gaps
 from latentwatch.history import Mask
 from latentwatch.manifest import Manifest
@@ -13,24 +17,31 @@ from latentwatch.runtime import Runtime
 
 REFINEMENTS = 8  # passes in which the network corrects a linear estimate of missing readings
 
-_CPU_VALUES = 32_768  # a part this large stays in the cache
-_CUDA_VALUES = 2**23
-_THREADED_PARTS = 32
+_CPU_VALUES = 65_536  # a part this large stays in the cache
+_THREADED_PARTS = 16
+_CORES = os.cpu_count()
 
 
 class Graph:
     def __init__(self, runtime: Runtime, manifest: Manifest) -> None:
-        self._session, self._on_cuda = runtime.session, runtime.device == "cuda"
+        self._session = runtime.spare or runtime.session
         self.centre, self.scale = np.array(manifest.centre), np.array(manifest.scale)
         width = len(self.centre)
-        self._part = max(1, (_CUDA_VALUES if self._on_cuda else _CPU_VALUES) // width)
+        self._part = max(1, _CPU_VALUES // width)
         outputs = [output.name for output in self._session.get_outputs()]
         self.term_names = [name for name in outputs if name != "reconstruction"]
         self._precision = None
         if manifest.whitening:
             whitening = np.frombuffer(manifest.whitening, "<f4").reshape(width, -1).astype(float)
             self._precision = whitening @ whitening.T
-        for rows in (1, 1024):  # warm-up: the first runs allocate, and on CUDA load kernels
+        self._bound, self.gpu_from = None, 0  # rows
+        if runtime.device == "cuda":
+            self._bound = BoundSession(runtime.session, "cuda", self.centre)
+            if runtime.spare:
+                self.gpu_from = self._bound.fewest_rows_to_win(self._run_plainly, self.term_names)
+        for rows in (
+            self._bound.sizes if self._bound else (1, self._part)
+        ):  # the first runs allocate
             self.terms(np.tile(self.centre, (rows, 1)))
 
     def terms(self, inputs: Floats, gaps: Mask | None = None) -> list[Floats]:
@@ -67,17 +78,20 @@ class Graph:
         readings: Floats = self.centre + self.scale * self._run(["reconstruction"], inputs)[0]
         return readings
 
-    def _run(self, outputs: list[str], inputs: Floats) -> list[Floats]:
-        def run(part: Floats) -> list[Floats]:
-            results = self._session.run(outputs, {"values": np.ascontiguousarray(part)})
-            return [result.astype(float) for result in results]
-
-        if len(inputs) <= self._part:
-            return run(inputs)
-        parts = [inputs[start : start + self._part] for start in range(0, len(inputs), self._part)]
-        if len(parts) < _THREADED_PARTS or self._on_cuda:
-            results = list(map(run, parts))
+    def _run(self, outputs: Sequence[str], inputs: Floats) -> list[Floats]:
+        run, step, threads = self._run_plainly, self._part, _CORES
+        if self._bound and len(inputs) >= self.gpu_from:
+            run, step, threads = self._bound.run, self._bound.sizes[-1], 1
+        if len(inputs) <= step:
+            return [result.astype(float) for result in run(outputs, inputs)]
+        parts = [inputs[start : start + step] for start in range(0, len(inputs), step)]
+        if len(parts) < _THREADED_PARTS:
+            results = [run(outputs, part) for part in parts]
         else:
-            with ThreadPoolExecutor(os.cpu_count()) as threads:
-                results = list(threads.map(run, parts))
-        return [np.concatenate(columns) for columns in zip(*results, strict=True)]
+            with ThreadPoolExecutor(threads) as pool:
+                results = list(pool.map(partial(run, outputs), parts))
+        return [np.concatenate(columns, dtype=float) for columns in zip(*results, strict=True)]
+
+    def _run_plainly(self, outputs: Sequence[str], inputs: Floats) -> list[Any]:
+        results: list[Any] = self._session.run(outputs, {"values": np.ascontiguousarray(inputs)})
+        return results

@@ -6,6 +6,7 @@ here depends on where one batch ends and the next begins.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -85,8 +86,9 @@ class History:
     def keep_arrays(self, wanted: Callable[[str], bool]) -> None:
         self._arrays = {name: array for name, array in self._arrays.items() if wanted(name)}
 
-    def keep_assets(self, kept: Mask) -> None:
-        assets = [asset for asset, keep in zip(self._slots, kept, strict=True) if keep]
+    def keep_assets(self, wanted: Callable[[str], bool]) -> None:
+        kept = np.array(list(map(wanted, self._slots)), bool)
+        assets = list(compress(self._slots, kept))
         self._arrays = {name: array[: len(kept)][kept] for name, array in self._arrays.items()}
         self._slots, self._room = {asset: slot for slot, asset in enumerate(assets)}, len(assets)
 
@@ -117,6 +119,15 @@ class History:
             for name, old in self._arrays.items():
                 self._arrays[name] = np.zeros((self._room, *old.shape[1:]), old.dtype)
                 self._arrays[name][: len(old)] = old
+
+
+def by_slot(rows: Ints, slots: Ints) -> Ints:
+    """The rows, with each asset's together and still in order."""
+    own = slots[rows]
+    # Numpy sorts 16-bit keys by radix, several times as fast.
+    return rows[
+        np.argsort(own.astype(np.int16) if own.max(initial=0) < 2**15 else own, kind="stable")
+    ]
 
 
 class Runs:

@@ -36,6 +36,9 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
         }
 
 
+UNKNOWN = Columns(sensors=())
+
+
 class SweepPoint(msgspec.Struct, frozen=True, omit_defaults=True):
     """How well one size tells the validation block from each faulty block."""
 

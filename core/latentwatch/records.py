@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
 from operator import itemgetter
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -47,16 +48,19 @@ class RecordReader:
         self.sensors = columns.sensors
         width = len(self.sensors)
         self._names = list(dict.fromkeys(n for names in columns.meta.values() for n in names))
-        self._meta = {
-            key: [itemgetter(width + self._names.index(name)) for name in names]
-            for key, names in columns.meta.items()
-        }
+        self._meta = []  # each key, with how to pick its best name's value and its next best's
+        for key, names in columns.meta.items():
+            picks = [itemgetter(width + self._names.index(name)) for name in names]
+            self._meta.append((key, picks[0], picks[1] if picks[1:] else None))
         self._blank = (math.nan,) * width + (None,) * len(self._names)
         # "?" takes any object, so a row is packed whole, without first cutting off its meta.
         self._packed = struct.Struct(f"{width}d{len(self._names)}?0d")
         self._readings = struct.Struct(f"{width}d")
         self._pick_readings = itemgetter(*self.sensors)
-        self._decode_clean, self._decode_lines = _clean_decoders(self.sensors, self._names)
+        self._decode_one, self._decode_clean, self._decode_lines = _clean_decoders(
+            self.sensors, self._names
+        )
+        self._decode_readings = msgspec.json.Decoder(GenericAlias(tuple, (float,) * width)).decode
         self._pair_names: list[bytes] = []
         self._pick_pairs: Callable[[Sequence[bytes]], Sequence[bytes]] | None = None
         self._meta_pairs: list[int | None] = []
@@ -65,6 +69,13 @@ class RecordReader:
         rows = Rows()
         self.add_json(rows, body)
         return self.batch(rows)
+
+    def read_each(self, bodies: Sequence[bytes]) -> Batch | None:
+        """Bodies of one clean record each, or else None."""
+        try:
+            return self.batch(Rows(list(map(astuple, map(self._decode_one, bodies)))))
+        except (ValueError, RecursionError):
+            return None
 
     def add_json(self, to: Rows, body: bytes) -> None:
         """Add one record or an array of them. Raises, adding nothing, if it is not JSON."""
@@ -85,13 +96,13 @@ class RecordReader:
         if names != self._pair_names:
             self._learn_pairs(names)
         try:
-            if self._pick_pairs:
-                readings = tuple(map(float, self._pick_pairs(pairs)))
-                meta = [pairs[place].decode() if place else None for place in self._meta_pairs]
-                longest = max(map(len, filter(None, meta)), default=0)
-                if not math.isnan(sum(readings)) and longest <= MAX_NAME_LENGTH:
-                    to.rows.append((*readings, *meta))
-                    return
+            if self._pick_pairs:  # msgspec reads numbers three times as fast as `float` does
+                readings = self._decode_readings(b"[%b]" % b",".join(self._pick_pairs(pairs)))
+                meta: Row = self._blank[len(readings) :]
+                if any(self._meta_pairs):
+                    meta = tuple([_name(pairs[x]) if x else None for x in self._meta_pairs])
+                to.rows.append(readings + meta)
+                return
         except ValueError:
             pass
         text = [part.decode(errors="replace") for part in pairs]
@@ -114,11 +125,11 @@ class RecordReader:
         rows = read.rows
         packed = b"".join(starmap(self._packed.pack, rows))
         shape, strides = (len(rows), len(self.sensors)), (self._packed.size, 8)
-        meta = {}
-        for key, (pick, *fallback) in self._meta.items():
+        meta: dict[str, Sequence[Scalar]] = {}
+        for key, pick, fallback in self._meta:
             meta[key] = column = list(map(pick, rows))
             if fallback and None in column:
-                others = map(fallback[0], rows)
+                others = map(fallback, rows)
                 meta[key] = [b if a is None else a for a, b in zip(column, others, strict=True)]
         values = np.ndarray(shape, np.float64, packed, 0, strides)
         if read.lenient or self.columns.missing_values:
@@ -153,6 +164,12 @@ class RecordReader:
         return values
 
 
+def _name(content: bytes) -> str:
+    if len(content) > MAX_NAME_LENGTH:
+        raise ValueError
+    return content.decode()
+
+
 def _number(sensor: str, value: object) -> float:
     if value is None:
         return math.nan
@@ -166,18 +183,16 @@ def _number(sensor: str, value: object) -> float:
 
 
 def _clean_decoders(sensors: Sequence[str], names: Sequence[str]) -> list[Callable[[bytes], Any]]:
-    """For one record or an array, and for a record on each line."""
+    """For one record; for one or an array; and for a record on each line."""
     keys = [*sensors, *names]
     if any(map(_NEEDS_ESCAPE.search, keys)):
-        return [_refuse, _refuse]  # msgspec cannot give a field such a name
+        return [_refuse] * 3  # msgspec cannot give a field such a name
     fields: list[Any] = [(f"f{place}", float) for place in range(len(sensors))]
     fields += [(f"f{place}", Scalar, None) for place in range(len(sensors), len(keys))]
     rename = {f"f{place}": key for place, key in enumerate(keys)}
     record: Any = msgspec.defstruct("Record", fields, rename=rename, gc=False)
-    return [
-        msgspec.json.Decoder(list[record] | record).decode,
-        msgspec.json.Decoder(record).decode_lines,
-    ]
+    one = msgspec.json.Decoder(record)
+    return [one.decode, msgspec.json.Decoder(list[record] | record).decode, one.decode_lines]
 
 
 def _refuse(body: bytes) -> None:

@@ -33,6 +33,7 @@ class Runtime:
     session: onnxruntime.InferenceSession
     device: Literal["cuda", "cpu"]
     reason: str  # why this device
+    spare: onnxruntime.InferenceSession | None = None  # on the CPU, for batches too small to pay
 
 
 class _NoCudaError(Exception):
@@ -56,7 +57,8 @@ def move(runtime: Runtime, content: bytes, device: DeviceChoice) -> Runtime:
     if device == "cpu":
         return runtime
     try:
-        return Runtime(_open_cuda(content), "cuda", "the CUDA provider loaded, with TF32 off")
+        spare = runtime.session if device == "auto" else None
+        return Runtime(_open_cuda(content), "cuda", "its provider loaded, with TF32 off", spare)
     except _NoCudaError as cause:
         if device == "cuda":
             raise LatentwatchError(f"CUDA cannot be used: {cause}; or use --device cpu") from None

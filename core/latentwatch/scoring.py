@@ -10,7 +10,7 @@ from latentwatch import history as limits
 from latentwatch.baselines import BUCKETS, Conditioner, Past, look_back
 from latentwatch.batch import Batch, Floats
 from latentwatch.graph import Graph
-from latentwatch.history import History, Ints, Mask
+from latentwatch.history import History, Ints, Mask, by_slot
 from latentwatch.manifest import Blend, Manifest
 
 BROKEN_SCORE = 1e38  # finite in float32, and above every threshold that is allowed
@@ -59,7 +59,7 @@ class Scorer:
         ranges = [manifest.context.get(name, (-np.inf, np.inf)) for name in sensors]
         self._ranges = np.array(ranges).T if manifest.context else None
         if self._blend:
-            self._jump_gain = 1 / np.array(self._blend.jump_scale)
+            self._jump_gain = (1 / np.array(self._blend.jump_scale)).astype(np.float32)
             self._jump_gain[[sensors.index(name) for name in manifest.context]] = 0
 
     def owns(self, array: str) -> bool:
@@ -101,7 +101,7 @@ class Scorer:
         slots = whence.history.slots(whence.assets, self.max_assets)
         if self._manifest.conditioning.fleet:  # nameless records may be from any of its assets
             slots[slots == whence.history.slot("")] = -1
-        rows = rows[np.argsort(slots[rows], kind="stable")]
+        rows = by_slot(rows, slots)
         alone, known = np.split(rows, [np.searchsorted(slots[rows], 0)])
         groups: list[tuple[Ints, Past | None]] = [(alone, None)] if len(alone) else []
         if len(known):
@@ -125,8 +125,9 @@ class Scorer:
 
         jumps = recent = None
         if past and self._blend.jump:
-            jumps = self._jumps(inputs, past, gaps is not None)
-            terms.append(np.einsum("ij,ij->i", jumps, jumps).astype(float))
+            with np.errstate(over="ignore", invalid="ignore"):  # the score is capped below
+                jumps = self._jumps(inputs, past)
+                terms.append(np.einsum("ij,ij->i", jumps, jumps).astype(float))
         score = blended(terms, self._graph.term_names, self._blend)
         if past and self._blend.jump:
             recent = _recent(score, past)
@@ -134,17 +135,18 @@ class Scorer:
             score = np.maximum(score, lasting)
         return Part(rows, inputs, terms, jumps, np.fmin(score, BROKEN_SCORE), recent)
 
-    def _jumps(self, inputs: Floats, past: Past, may_lack: bool) -> NDArray[np.float32]:
+    def _jumps(self, inputs: Floats, past: Past) -> NDArray[np.float32]:
         """Each reading less the median of its last three, in units of its usual jump."""
-        scaled: NDArray[np.float32] = (
-            ((inputs - self._graph.centre) * self._jump_gain).clip(-1e17, 1e17).astype(np.float32)
-        )
+        scaled = np.empty(inputs.shape, np.float32)
+        np.subtract(inputs, self._graph.centre, out=scaled, casting="same_kind")
+        scaled *= self._jump_gain
         tails = past.state("readings", JUMP_LAGS, inputs.shape[1], kind=np.float32)
         laid, at = past.runs.behind(scaled, tails)
         a, b, c = (laid.take(at - lag, axis=0) for lag in (1, 2, 3))
-        scaled -= np.fmax(np.fmin(a, b), np.fmin(np.fmax(a, b), c))
+        lower, higher = np.fmin(a, b), np.fmax(a, b, out=a)
+        scaled -= np.fmax(lower, np.fmin(higher, c, out=c), out=c)
         scaled[past.ages < JUMP_LAGS] = 0
-        if may_lack or np.isnan(scaled.min()):
+        if np.isnan(scaled.min()):
             scaled[np.isnan(scaled)] = 0
         return scaled
 

@@ -11,7 +11,7 @@ import polars as pl
 from latentwatch.batch import MAX_NAME_LENGTH, Floats
 from latentwatch.cells import numbers
 from latentwatch.manifest import Columns
-from latentwatch.reading.files import time_column as find_time
+from latentwatch.reading.timing import time_column as find_time
 from latentwatch.sessions import FEATURES
 from latentwatch.tables import require_columns
 

@@ -13,14 +13,14 @@ from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, screened
 from latentwatch.cells import as_text, numbers
 from latentwatch.clock import from_unix, seconds_of
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.manifest import Columns
+from latentwatch.manifest import UNKNOWN, Columns
 from latentwatch.reading import Reader
 from latentwatch.times import read_times
 
 
-def as_table(data: object, columns: Columns | None = None) -> pl.DataFrame:
+def as_table(data: object, columns: Columns = UNKNOWN) -> pl.DataFrame:
     """An array's columns are taken to be the sensors of `columns`, in order."""
-    sensors = columns.sensors if columns else None
+    sensors = columns.sensors
     if isinstance(data, pl.DataFrame):
         return data
     if isinstance(data, pl.LazyFrame):

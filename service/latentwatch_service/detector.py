@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from latentwatch.errors import LatentwatchError
 from latentwatch.model import Model
 from latentwatch.records import RecordReader
+from latentwatch.runtime import DeviceChoice
 from latentwatch_service.settings import Settings
 from latentwatch_service.store import Store
 
@@ -40,6 +41,7 @@ class Detector:
         self.name = name
         self.store = store
         self.active = Active.of(Settings(model=model.id, given=model.id), model)
+        self._device: DeviceChoice = "auto" if model.runtime.spare else model.runtime.device
         self.replicas = [store.replica]
         self._in_turn = asyncio.Lock()  # or a slow reply could bring back older settings
 
@@ -106,8 +108,12 @@ class Detector:
                 models[wanted] = await self.open(content)
         return Active.of(settings, models[settings.model], models.get(settings.shadow or ""))
 
+    async def as_it_was(self, settings: Settings) -> Active | None:
+        """Under earlier settings. A shadow that has been dropped since is left out."""
+        return await self._load(settings) or await self._load(settings.revised(shadow=None))
+
     async def open(self, content: bytes) -> Model:
-        return await asyncio.to_thread(Model, content, self.active.model.runtime.device)
+        return await asyncio.to_thread(Model, content, self._device)
 
     async def _settle(
         self, old: Settings | None, new: Active, by: str, files: Sequence[Model]

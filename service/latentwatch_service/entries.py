@@ -47,7 +47,7 @@ class Intake:
     def arrivals(self) -> Floats:
         """When Redis received each record, in seconds."""
         arrived = np.array([float(entry_id.partition(b"-")[0]) for entry_id, _ in self.entries])
-        return np.repeat(arrived / 1000, np.diff([*self.starts, len(self.batch)]))
+        return np.repeat(arrived / 1000, np.diff(np.array([*self.starts, len(self.batch)])))
 
 
 def read_entries(
@@ -55,6 +55,12 @@ def read_entries(
 ) -> Intake:
     """Take entries from the front until the budget is spent, or up to and with a reset."""
     intake = Intake(partition, after)
+    bodies = [pairs[1] for _, pairs in entries if len(pairs) == 2 and pairs[0] == b"body"]
+    size = sum(map(len, bodies))
+    if len(bodies) == len(entries) and size < READ_BYTES and (clean := reader.read_each(bodies)):
+        intake.batch, intake.entries, intake.size = clean, entries, size
+        intake.starts = list(range(len(entries)))
+        return intake
     batches: list[Batch] = []
     rows, done = Rows(), 0  # records since the last block, and those before them
     for _, pairs in entries:

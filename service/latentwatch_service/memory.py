@@ -5,6 +5,7 @@ then, and a new worker brings the checkpoint up to date by scoring what was kept
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -14,22 +15,21 @@ from latentwatch.batch import Floats, screened
 from latentwatch.blame import SensorShare
 from latentwatch.clock import seconds_of
 from latentwatch.history import History
-from latentwatch.incidents import Incident, Rules, Tracker
+from latentwatch.incidents import Incident, Tracker
 from latentwatch.keys import partition_of
 from latentwatch.model import Model, Scores
-from latentwatch_service.detector import Active
+from latentwatch_service.detector import Active, Detector
 from latentwatch_service.entries import Intake, read_entries
-from latentwatch_service.store import Cursors, Store
+from latentwatch_service.settings import Settings
+from latentwatch_service.store import Cursors
 
 MOST_KEPT_BYTES = 32 * 2**20  # of input that waits for a checkpoint
 REPLAY_ENTRIES = 256
+IDLE_SECONDS = 3600  # once no slot is free, assets that have been quiet this long give theirs up
 
 
 class Checkpoint(msgspec.Struct):
-    """The threshold and the rules are those under which the entries after it are judged."""
-
-    threshold: float
-    rules: Rules
+    settings: Settings  # under which the entries after it are judged
     histories: dict[str, bytes]  # by model, the active one first
     incidents: bytes
 
@@ -44,44 +44,43 @@ class Findings:
 
 
 class Memory:
-    def __init__(self, active: Active, partition: int, saved: list[Checkpoint]) -> None:
+    def __init__(self, active: Active, saved: list[Checkpoint]) -> None:
         self._active = active
-        self._threshold, rules = (saved[0].threshold, saved[0].rules) if saved else (0.0, Rules())
-        self._tracker = Tracker(active.model, self._threshold, rules, *(x.incidents for x in saved))
+        incidents = (checkpoint.incidents for checkpoint in saved)
+        self._tracker = Tracker(active.model, active.threshold, active.settings.rules, *incidents)
         self._histories = {model.id: _history_for(model, saved) for model in active.models}
-        self._started = time.monotonic()
-        self._kept_bytes, self._must_save = 0, True
-        if (partitions := active.settings.partitions) > 1:
-            for history in (self._tracker.history, *self._histories.values()):
-                own = [partition_of(asset, partitions) == partition for asset in history.assets]
-                history.keep_assets(np.array(own, bool))
-            for asset in self._tracker.episodes.keys() - set(self._tracker.history.assets):
-                del self._tracker.episodes[asset]
+        self._started, self._kept_bytes, self._must_save = time.monotonic(), 0, True
 
     @classmethod
     async def recall(
-        cls, store: Store, active: Active, partition: int, cursors: Cursors
+        cls, detector: Detector, active: Active, partition: int, cursors: Cursors
     ) -> "Memory":
+        store, cursor = detector.store, cursors.saved
         saved = [
             msgspec.msgpack.decode(x, type=Checkpoint) for x in await store.checkpoints(partition)
         ]
-        memory, cursor = cls(active, partition, saved), cursors.saved
-        while cursor != cursors.scored and (
-            entries := await store.scored(partition, cursor, cursors.scored, REPLAY_ENTRIES)
-        ):
-            while entries:
-                intake = read_entries(entries, active.reader, partition, cursor)
-                memory.take_in(intake)
-                cursor, entries = intake.last, entries[len(intake.entries) :]
-        memory._threshold, rules = active.threshold, active.settings.rules
-        memory._tracker = Tracker(active.model, active.threshold, rules, memory._tracker.to_bytes())
+        if saved and cursor != cursors.scored:
+            # Judged as it was then, or the incidents would differ from those that were written.
+            then = await detector.as_it_was(saved[0].settings) or active
+            replay = cls(then, saved)
+            while entries := await store.scored(partition, cursor, cursors.scored, REPLAY_ENTRIES):
+                while entries:
+                    intake = read_entries(entries, then.reader, partition, cursor)
+                    replay.take_in(intake)
+                    cursor, entries = intake.last, entries[len(intake.entries) :]
+            saved = [replay._snapshot()]
+        memory, partitions = cls(active, saved), active.settings.partitions
+        if any(checkpoint.settings.partitions != partitions for checkpoint in saved):
+            memory._keep(lambda asset: partition_of(asset, partitions) == partition)
         return memory
 
     def take_in(self, intake: Intake) -> Findings:
         model, batch, arrivals = self._active.model, intake.batch, intake.arrivals()
         seconds = seconds_of(batch.meta["time"])
         seconds = np.where(np.isnan(seconds), arrivals, seconds)
-        scores = model.score_batch(batch, self._threshold, self._histories[model.id], seconds)
+        scores = model.score_batch(
+            batch, self._active.threshold, self._histories[model.id], seconds
+        )
         tops = scores.flagged_sensors()
         incidents = self._tracker.update(scores, tops, seconds, arrivals)
         comparison = self._compare(scores, seconds)
@@ -104,9 +103,21 @@ class Memory:
         if not (self._must_save or self._kept_bytes > (0 if due else MOST_KEPT_BYTES)):
             return b""
         self._kept_bytes, self._must_save = 0, False
+        if len(self._tracker.history) >= self._active.model.scorer.max_assets:
+            idle = self._tracker.idle_assets(IDLE_SECONDS)
+            if idle and not self._active.model.manifest.conditioning.asset_baseline:
+                self._keep(lambda asset: asset not in idle)
+        return msgspec.msgpack.encode(self._snapshot())
+
+    def _snapshot(self) -> Checkpoint:
         histories = {model: history.to_bytes() for model, history in self._histories.items()}
-        rules, incidents = self._active.settings.rules, self._tracker.to_bytes()
-        return msgspec.msgpack.encode(Checkpoint(self._threshold, rules, histories, incidents))
+        return Checkpoint(self._active.settings, histories, self._tracker.to_bytes())
+
+    def _keep(self, wanted: Callable[[str], bool]) -> None:
+        for history in (self._tracker.history, *self._histories.values()):
+            history.keep_assets(wanted)
+        episodes = self._tracker.episodes
+        self._tracker.episodes = {asset: episodes[asset] for asset in filter(wanted, episodes)}
 
     def _compare(self, scores: Scores, seconds: Floats) -> list[int]:
         shadow, batch = self._active.shadow, scores.batch

@@ -32,14 +32,14 @@ class Cursors(NamedTuple):
 class Output:
     """All that one commit writes. With a checkpoint, the input is trimmed up to its cursor."""
 
-    scored: int
-    comparison: list[int]
-    events: list[bytes]
-    dead_letters: list[bytes]
-    incidents: list[bytes]
-    recent: list[bytes]
-    pulse: list[bytes]
-    checkpoint: bytes
+    scored: int = 0
+    comparison: Sequence[int] = (0, 0, 0, 0)
+    events: Sequence[bytes] = ()
+    dead_letters: Sequence[bytes] = ()
+    incidents: Sequence[bytes] = ()
+    recent: Sequence[bytes] = ()
+    pulse: Sequence[bytes] = ()
+    checkpoint: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,8 @@ class Store:
         return [own] if own else list(older)
 
     async def scored(self, partition: int, after: str, until: str, count: int) -> list[Entry]:
+        if after == until:
+            return []
         entries: Any = await self._redis.xrange(
             self.keys.records(partition), f"({after}", until, count
         )

@@ -9,7 +9,7 @@ import msgspec
 
 from latentwatch.redis_clients import REDIS_ERRORS
 from latentwatch_service.detector import Detector
-from latentwatch_service.entries import READ_BYTES, READ_RECORDS, Intake, read_entries
+from latentwatch_service.entries import READ_BYTES, READ_RECORDS, Entry, Intake, read_entries
 from latentwatch_service.memory import Memory
 from latentwatch_service.metrics import Meters
 from latentwatch_service.pulse import Taker
@@ -21,8 +21,9 @@ log = logging.getLogger("latentwatch")
 
 PAUSE = 0.1  # seconds before trying again
 SUMMARY_SECONDS = 1.0  # between checkpoints, pulses and looks for silent assets
-FEWEST_ENTRIES, MOST_ENTRIES = 4, 1024  # in one read
+FEWEST_ENTRIES, MOST_ENTRIES = 4, 2048  # in one read
 FAILURES_TO_ALARM = 3
+TURNS_TO_SEND = 4  # of the event loop, before redis-py has written a command
 
 
 class Worker:
@@ -32,6 +33,7 @@ class Worker:
         self._name = f"{detector.name}, partition {partition}"
         self._failures = 0
         self._complaint = ""
+        self._ahead: asyncio.Task[list[Entry]] | None = None
         self._committing = asyncio.Lock()
         self._task = asyncio.create_task(self._supervise())
 
@@ -42,9 +44,22 @@ class Worker:
     async def stop(self) -> None:
         async with self._committing:  # a commit that landed late would take the lease back
             self._task.cancel()
+            if self._ahead:
+                self._ahead.cancel()
         await asyncio.wait([self._task])
         with contextlib.suppress(*REDIS_ERRORS):  # then the lease lapses by itself
-            await self._detector.store.release(self._partition)
+            await self._hand_over()
+
+    async def _hand_over(self) -> None:
+        """Leave a checkpoint, so that a drained stream is really empty, and free the lease."""
+        store, active, partition = self._detector.store, self._detector.active, self._partition
+        cursors = await store.claim(partition)
+        if cursors and cursors.saved != cursors.scored and not self._failures:
+            memory = await Memory.recall(self._detector, active, partition, cursors)
+            nothing = read_entries([], active.reader, partition, cursors.scored)
+            output = Output(checkpoint=memory.checkpoint(due=True))
+            await store.commit(nothing, output, active.settings.revision, self._budget)
+        await store.release(partition)
 
     async def _supervise(self) -> None:
         """Whatever goes wrong, drop what is in hand and start again from Redis's cursor."""
@@ -64,12 +79,14 @@ class Worker:
     async def _work(self, cursors: Cursors) -> bool:
         """Go on until a commit is refused or the settings change. True: start again at once."""
         store, active, partition = self._detector.store, self._detector.active, self._partition
-        memory = await Memory.recall(store, active, partition, cursors)
+        memory = await Memory.recall(self._detector, active, partition, cursors)
         keeper, taker = Keeper(active.model.sensors), Taker(active.model)
+        self._ahead = None
         cursor, count, now, summed_up = cursors.scored, FEWEST_ENTRIES, 0.0, time.monotonic()
         while True:
-            entries = await store.read(partition, cursor, count)
+            entries = await (self._ahead or store.read(partition, cursor, count))
             intake = read_entries(entries, active.reader, partition, cursor)
+            await self._read_ahead(intake, behind=len(entries) == count)
             with self._meters.inference(len(intake.batch)):
                 found = memory.take_in(intake)
             keeper.add(intake.batch, found.arrivals)
@@ -106,6 +123,16 @@ class Worker:
             self._complain(f"paused until consumer group {commit.paused_by!r} catches up")
             await asyncio.sleep(5 * PAUSE)
         return commit.outcome == "resettled"
+
+    async def _read_ahead(self, intake: Intake, behind: bool) -> None:
+        """With a backlog, Redis prepares the next entries while these are scored."""
+        self._ahead = None
+        if behind:
+            store, count = self._detector.store, _next_count(intake)
+            self._ahead = asyncio.create_task(store.read(self._partition, intake.last, count))
+            self._ahead.add_done_callback(lambda read: read.cancelled() or read.exception())
+            for _ in range(TURNS_TO_SEND):
+                await asyncio.sleep(0)
 
     def _complain(self, complaint: str) -> None:
         if complaint != self._complaint:

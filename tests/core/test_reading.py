@@ -144,6 +144,31 @@ def test_what_is_ambiguous_or_damaged_gets_a_message(tmp_path, content, message)
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"asset": ["10-20-11", "30-40-13"] * 20},
+        {"serviced": ["2026-01-01"] * 35 + ["never"] * 5},
+        {"firmware": ["1.2.3"] * 40, "runtime": ["03:30"] * 40},
+        {"mode": ["auto;remote|local"] * 40},
+        {"name": ["a", "b"] * 20, "value": ["x"] * 40},
+    ],
+)
+def test_other_columns_are_left_as_they_are(tmp_path, extra):
+    table = CLEAN.hstack(pl.DataFrame(extra))
+    assert_frame_equal(read(tmp_path, table.write_csv()), table)
+
+
+def test_no_row_is_taken_for_a_title_and_a_late_sensor_keeps_its_decimal_comma(tmp_path):
+    table = read(tmp_path, "a;b;c;d\n1,5;2;3;\nERR;2;3;\n" + "1,5;2;3;\n" * 400 + "1,5;2;3;4,25\n")
+    assert (len(table), readings(table, ["d"])[-1, 0]) == (403, 4.25)
+
+
+@pytest.mark.parametrize("header", ["a,b", "aa,b"])
+def test_a_long_file_is_not_cut_inside_a_character(tmp_path, header):
+    assert read(tmp_path, f"{header}\n" + "1.5,正常\n" * 120_000)["b"][-1] == "正常"
+
+
 def test_tags_polled_at_their_own_instants_meet_on_a_grid(tmp_path):
     rows = [
         f"{second + lag},{tag},{second}"

@@ -3,7 +3,8 @@ import shutil
 import numpy as np
 import pytest
 
-from latentwatch import LatentwatchError, Model, runtime
+from latentwatch import LatentwatchError, Model, bound, runtime
+from latentwatch.bound import BoundSession
 from latentwatch.simulator import example_faults, simulate
 from tests.rig import PUMPS
 
@@ -51,3 +52,24 @@ def test_cuda_agrees_with_the_cpu(model, rows):
     on_gpu = Model.load(PUMPS, "cuda").score(plant).score
     # Far below the threshold a score is mostly rounding, so the margin is a share of that.
     np.testing.assert_allclose(on_gpu, model.score(plant).score, 1e-4, 1e-5 * model.threshold)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bound_and_padded_runs_give_what_plain_ones_do(model, device):
+    session = BoundSession(Model.load(PUMPS, device).runtime.session, device, model.graph.centre)
+    values = simulate(1000).select(model.sensors).to_numpy(order="c")
+    outputs = ["reconstruction", "hotelling"]
+    results = [(rows, session.run(outputs, values[:rows])) for rows in (256, 1, 257, 4000, 200)]
+    for rows, result in results:
+        for got, plain in zip(
+            result, model.runtime.session.run(outputs, {"values": values[:rows]}), strict=True
+        ):
+            np.testing.assert_allclose(got, plain, 1e-4, 1e-5)
+
+
+def test_a_device_takes_batches_only_from_the_size_at_which_it_wins(model, monkeypatch):
+    session = BoundSession(model.runtime.session, "cpu", model.graph.centre)
+    monkeypatch.setattr(
+        bound, "_seconds", lambda run, _, batch: len(batch) if run is None else 3000
+    )
+    assert session.fewest_rows_to_win(None, []) == 3000

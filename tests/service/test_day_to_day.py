@@ -42,6 +42,15 @@ def test_an_incident_opens_and_closes_once_across_a_kill_and_a_new_threshold(red
         assert "pump-2  anomaly closed  vibration" in lines
 
 
+def test_an_asset_with_a_very_long_number_gets_its_incident(service):
+    service.client.send([FAULTY | {"asset": 10**20}] * 3)
+    assert wait_for(
+        lambda: service.http.get("/v1/incidents/open", params={"limit": 1000}).text.count(
+            str(10**20)
+        )
+    )
+
+
 def test_a_live_asset_that_goes_quiet_is_an_incident_but_a_finished_replay_is_not(redis, name):
     with Service(redis, name=name) as service:
         assert service.client.set_rules(silent_seconds=1.5)["on_delay"] == 3

@@ -28,7 +28,7 @@ class Hand:
 
     async def read(self):
         cursors, self.active = await self.store.claim(0), self.detector.active
-        self.memory = await Memory.recall(self.store, self.active, 0, cursors)
+        self.memory = await Memory.recall(self.detector, self.active, 0, cursors)
         entries = await self.store.read(0, cursors.scored, 10)
         self.intake = read_entries(entries, self.active.reader, 0, cursors.scored)
 

@@ -49,7 +49,10 @@ def test_replicas_share_evenly_and_take_over_from_one_that_stops_or_dies(redis, 
 
 def test_the_number_of_partitions_changes_only_when_the_streams_are_drained(redis, name):
     with Service(redis, "--partitions", 2, name=name) as first:
+        first.client.send(FLEET[:1])
+        first.drained()
         first.stop()
+    assert not any(redis.client.xlen(first.key(key)) for key in ("records", "records:1"))
     redis.client.xadd(first.key("records:1"), FAULTY)
     refused = run(
         "serve",
@@ -70,7 +73,7 @@ def test_the_number_of_partitions_changes_only_when_the_streams_are_drained(redi
         with Service(redis, "--partitions", 3, name=name):
             old.client.send(FLEET)
             status = old.drained()
-            assert (status["partitions"], status["anomalies"]) == (3, 1 + len(FLEET))
+            assert (status["partitions"], status["anomalies"]) == (3, 2 + len(FLEET))
 
 
 def test_detectors_in_one_service_keep_apart(redis, name):

@@ -1,4 +1,5 @@
 import gzip
+import io
 import json
 import random
 
@@ -74,11 +75,23 @@ def test_arrow_in_gives_arrow_out(service, model, compression):
     assert service.post("/v1/records", arrow(table)).json()["accepted"] == len(table)
 
 
+@pytest.mark.parametrize("kind", [pl.Float32, pl.Float64])
+def test_arrow_with_nothing_but_sensors_is_matched_by_name(service, model, kind):
+    table = PLANT.select(reversed(model.sensors)).cast(kind)
+    sink = io.BytesIO()
+    with pyarrow.ipc.new_stream(sink, table.to_arrow().schema) as writer:
+        writer.write(table.to_arrow())
+    for body in (arrow(table), sink.getvalue()):
+        scored = pyarrow.ipc.open_stream(service.post("/v1/score", body).content).read_all()
+        assert scored["score"].to_pylist() == pytest.approx(model.score(table).score, 1e-5)
+        assert scored["is_anomaly"].to_pylist() == model.score(table).is_anomaly.tolist()
+
+
 def test_damaged_or_swollen_arrow_is_refused_and_the_service_lives(service):
     bomb = pl.select(flow=pl.repeat(0.0, 20_000_000))
     assert service.post("/v1/score", arrow(bomb, compression="zstd")).status_code == 413
-    chance, body = random.Random(0), arrow(PLANT.head(3))
-    for _ in range(400):
+    chance = random.Random(0)
+    for body in [arrow(PLANT.head(3)), arrow(PLANT.head(3).drop("time", "asset"))] * 250:
         damaged = bytearray(body)
         damaged[chance.randrange(4, len(body))] = chance.choice([0, 1, 127, 255])
         assert service.post("/v1/score", bytes(damaged)).status_code in (200, 413, 422), service.log

@@ -52,10 +52,8 @@ def test_the_l1_score_is_the_sum_of_absolute_residuals_on_minmax_scales():
     model = train(data, steps=100, **FLEET_RECIPE)
     assert model.manifest.validation_rows == 90
     np.testing.assert_allclose(model.manifest.centre, data.min(axis=0))
-    spans = dict(zip(model.sensors, np.ptp(data, axis=0), strict=True))
-    [sensors] = model.score(data[:1]).top_sensors([0])
-    residuals = [abs(sensor.value - sensor.expected) / spans[sensor.name] for sensor in sensors]
-    assert model.score(data[:1]).score[0] == pytest.approx(sum(residuals), 1e-4)
+    residuals = np.abs(data - model.graph.reconstruct(data)) / np.ptp(data, axis=0)
+    assert model.score(data).score == pytest.approx(residuals.sum(axis=1), 1e-3)
 
 
 def test_pca_is_exported_and_gives_the_textbook_q():

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 
 from latentwatch.errors import LatentwatchError
-from latentwatch.manifest import check_rate
+from latentwatch.manifest import Columns, check_rate
 from latentwatch.runtime import DeviceChoice
 
 MAX_WIDTH = 4096
@@ -87,6 +87,16 @@ class Recipe:
         _require(
             self.network == "autoencoder" or not (self.hidden or self.sweep_hidden),
             "PCA has no hidden layers; leave out hidden and sweep_hidden",
+        )
+
+    @property
+    def columns(self) -> Columns:
+        """What is known before the data is read."""
+        return Columns(
+            sensors=(),
+            asset_column=self.asset_column,
+            time_column=self.time_column,
+            tag_columns=tuple(self.tag_columns),
         )
 
     def lasting(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Study:
 
 def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None) -> Study:
     recipe = replace(recipe, device="cuda" if _use_cuda(recipe) else "cpu")
-    rows = select_rows(as_table(data), recipe)
+    rows = select_rows(as_table(data, recipe.columns), recipe)
     plan, decisions = plan_conditioning(rows, recipe)
     notices = [*rows.notices, *decisions]
     for notice in notices:

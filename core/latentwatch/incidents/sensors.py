@@ -16,7 +16,12 @@ def repeats(looks: Floats, runs: Runs, last: Floats, counts: NDArray[Any]) -> ND
     """For each cell, how many looks in a row before it saw the same. Two gaps are the same."""
     previous = runs.previous(looks, last)
     same: Mask = (looks == previous) | (np.isnan(looks) & np.isnan(previous))
-    if not same.any():
-        counts[runs.slots] = 1
-        return np.zeros(looks.shape, np.intp)
-    return runs.ages(~same, counts)
+    # Few sensors repeat at all, and only those need counting.
+    some, found = np.flatnonzero(same.any(axis=0)), np.zeros(looks.shape, np.intp)
+    own = counts[runs.slots]
+    counts[runs.slots] = 1
+    if len(some):
+        state = own[:, some]
+        found[:, some] = Runs(runs.run).ages(~same[:, some], state)
+        counts[runs.slots[:, None], some] = state
+    return found

@@ -3,9 +3,11 @@
 Numpy finds the few rows that can change an incident, and only those are gone through one by one.
 """
 
+import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 import msgspec
 import numpy as np
@@ -13,7 +15,7 @@ import numpy as np
 from latentwatch.batch import Floats
 from latentwatch.blame import SensorShare
 from latentwatch.clock import as_time
-from latentwatch.history import History, Ints, Mask, Runs
+from latentwatch.history import History, Ints, Mask, Runs, by_slot
 from latentwatch.incidents import alarms, sensors
 from latentwatch.incidents.entries import Episode, Incident, Kind, Rules, State
 from latentwatch.model import Model, Scores
@@ -43,9 +45,10 @@ class _Saved(msgspec.Struct):
 class Tracker:
     def __init__(self, model: Model, threshold: float, rules: Rules, *saved: bytes) -> None:
         """`saved` are from `to_bytes`. Several, of different assets, are merged."""
+        self._prefix = hashlib.sha256(repr(model.sensors).encode()).hexdigest()[:12]
         states = [msgspec.msgpack.decode(content, type=_Saved) for content in saved]
         self.history = History.from_bytes(*(state.history for state in states))
-        self.history.keep_arrays(lambda name: ":" not in name or name.startswith(model.id))
+        self.history.keep_arrays(lambda name: ":" not in name or name.startswith(self._prefix))
         self.episodes = {asset: own for state in states for asset, own in state.episodes.items()}
         self._model, self._threshold, self._rules = model, threshold, rules
         gap, given = model.manifest.conditioning.max_gap, rules.silent_seconds
@@ -68,7 +71,7 @@ class Tracker:
         rows = np.flatnonzero((slots >= 0) & ~np.isnan(scores.score))
         if not len(rows):
             return []
-        rows = rows[np.argsort(slots[rows], kind="stable")]
+        rows = by_slot(rows, slots)
         seen = _Seen(scores, assets, seconds, arrivals, rows, Runs(slots[rows]))
         changes = [*self._silences(seen), *self._anomalies(seen, tops), *self._sensors(seen)]
         return [incident for _, incident in sorted(changes, key=lambda change: change[0])]
@@ -82,15 +85,23 @@ class Tracker:
             if "silent" not in self.episodes.get(assets[slot], ()):
                 started, arrived = float(array("time")[slot]), float(array("arrived")[slot])
                 episode = Episode("silent", assets[slot] or None, started, arrived)
-                self.episodes.setdefault(assets[slot], {})["silent"] = episode
+                self._hold(assets[slot], episode)
                 incidents.append(self._entry(episode, "opened", started + self.silence))
         return incidents
 
+    def idle_assets(self, seconds: float) -> set[str]:
+        """Those with no episode, from which nothing has come for so long before the latest."""
+        arrived = self.history.array("arrived")[: len(self.history)]
+        idle = arrived < arrived.max(initial=0) - seconds
+        return set(compress(self.history.assets, idle.tolist())) - self.episodes.keys()
+
     def _silences(self, seen: _Seen) -> Iterator[_Change]:
         """Old data that is being replayed is not live, so its end is no silence."""
-        if self.silence == math.inf and not self.episodes:
-            return
         rows, runs, array = seen.rows, seen.runs, self.history.array
+        if self.silence == math.inf and not self._counts("silent")[runs.slots].any():
+            array("time")[runs.slots] = seen.seconds[rows[runs.lasts]]
+            array("arrived")[runs.slots] = seen.arrivals[rows[runs.lasts]]
+            return
         seconds, arrivals = seen.seconds[rows], seen.arrivals[rows]
         began = array("began")
         began[runs.slots] = np.where(began[runs.slots], began[runs.slots], arrivals[runs.firsts])
@@ -105,7 +116,7 @@ class Tracker:
         timed_alike = np.where(seconds == arrivals, was_live, live == was_live)
         gaps = (seconds - earlier > self.silence) & (arrived != 0) & timed_alike
         for place in np.flatnonzero(
-            gaps | (runs.is_first & self._holding(seen, "silent"))
+            gaps | (runs.is_first & self._holding(runs, "silent"))
         ).tolist():
             row = int(rows[place])
             episode = self.episodes.get(seen.assets[row], {}).get("silent")
@@ -126,7 +137,7 @@ class Tracker:
         # A lone flag ends with the next record. From two in a row on, every record may matter.
         latest = np.maximum.accumulate(np.where(may_open, np.arange(len(rows)), -1))
         busy = latest >= runs.firsts[runs.run]
-        chosen = rows[flags | follows_flag | busy | self._holding(seen, "anomaly")]
+        chosen = rows[flags | follows_flag | busy | self._holding(runs, "anomaly")]
         for row, score in zip(chosen.tolist(), seen.scores.score[chosen].tolist(), strict=True):
             episode = self.episodes.get(seen.assets[row], _NONE).get("anomaly")
             if row in tops:
@@ -141,7 +152,7 @@ class Tracker:
                     self._end(seen.assets[row], episode)
 
     def _sensors(self, seen: _Seen) -> Iterator[_Change]:
-        array, names, prefix = self.history.array, self._model.sensors, self._model.id
+        array, names, prefix = self.history.array, self._model.sensors, self._prefix
         ages = seen.runs.ages(np.zeros(len(seen.rows), bool), array("records", (), int))
         places = np.flatnonzero(ages % sensors.EVERY == 0)
         if not len(places):
@@ -153,7 +164,8 @@ class Tracker:
             array(f"{prefix}:same", (len(names),), np.int32),
         )
         repeats = sensors.repeats(looks, runs, *state)
-        if not self.episodes and not repeats.any():
+        held = self._holding(runs, "missing") | self._holding(runs, "stuck")
+        if repeats.max() < sensors.MISSING_LOOKS - 1 and not held.any():
             return
         gaps = np.isnan(looks)
         faults: dict[Kind, Mask] = {
@@ -163,7 +175,7 @@ class Tracker:
         for kind, faulty in faults.items():
             before = np.roll(faulty, 1, axis=0)
             before[runs.firsts] = False
-            for first in runs.firsts.tolist() if self.episodes else ():
+            for first in np.flatnonzero(held & runs.is_first).tolist():
                 for episode in list(self.episodes.get(seen.assets[rows[first]], _NONE).values()):
                     if episode.kind == kind and episode.sensor in names:
                         before[first, names.index(episode.sensor)] = True
@@ -178,25 +190,30 @@ class Tracker:
                     episode.ended = float(seen.seconds[row])
                     yield self._change(seen, row, episode, "closed")
 
-    def _holding(self, seen: _Seen, key: str) -> Mask:
-        """The rows whose asset has such an episode."""
-        held = np.zeros(len(seen.runs.firsts), bool)
-        if self.episodes:
-            firsts = seen.rows[seen.runs.firsts].tolist()
-            held[:] = [key in self.episodes.get(seen.assets[row], _NONE) for row in firsts]
-        rows: Mask = held[seen.runs.run]
-        return rows
+    def _holding(self, runs: Runs, kind: Kind) -> Mask:
+        """The rows whose asset has an episode of this kind."""
+        held: Mask = (self._counts(kind)[runs.slots] > 0)[runs.run]
+        return held
+
+    def _counts(self, kind: Kind) -> Ints:
+        return self.history.array(f"{kind} episodes", (), np.int16)
+
+    def _hold(self, asset: str, episode: Episode) -> None:
+        self.episodes.setdefault(asset, {})[_key(episode)] = episode
+        self._counts(episode.kind)[self.history.slot(asset)] += 1
 
     def _begin(self, seen: _Seen, row: int, kind: Kind, sensor: str | None = None) -> Episode:
         assets, started = seen.scores.batch.meta.get("asset"), float(seen.seconds[row])
-        episode = Episode(
-            kind, assets[row] if assets else None, started, float(seen.arrivals[row]), sensor
-        )
+        asset = assets[row] if assets else None
+        if isinstance(asset, int) and abs(asset) >= 2**63:  # too long for a checkpoint
+            asset = str(asset)
+        episode = Episode(kind, asset, started, float(seen.arrivals[row]), sensor)
         episode.ended = started
-        self.episodes.setdefault(seen.assets[row], {})[_key(episode)] = episode
+        self._hold(seen.assets[row], episode)
         return episode
 
     def _end(self, asset: str, episode: Episode) -> None:
+        self._counts(episode.kind)[self.history.slot(asset)] -= 1
         del self.episodes[asset][_key(episode)]
         if not self.episodes[asset]:
             del self.episodes[asset]

@@ -13,33 +13,36 @@ from typing import IO, cast
 import polars as pl
 
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.manifest import Columns
+from latentwatch.manifest import UNKNOWN, Columns
 from latentwatch.reading.long import long_columns, pivot
 from latentwatch.reading.tally import Tally
 from latentwatch.reading.text import read_text
-from latentwatch.times import CLOCK, MOMENT, DateOrder, parse, spelling_of
+from latentwatch.reading.timing import Dates, find_dates, time_column
+from latentwatch.times import DateOrder
 
 SUFFIXES = (".csv", ".tsv", ".dat", ".parquet", ".xlsx", ".jsonl", ".ndjson", ".gz")  # in a folder
-TIME_NAMES = ("time", "timestamp", "datetime", "date_time", "date time", "date", "_time", "ts")
 PIECE_CELLS = 2_000_000
 
 _READ_ERRORS = (OSError, EOFError, ValueError, zlib.error, csv.Error, pl.exceptions.PolarsError)
-_ORDERS = {"dmy": "day, month, year", "mdy": "month, day, year", "ymd": "year, month, day"}
 
 
 class Reader:
-    """With a model's `columns`, names are matched whatever their case, and numbers read faster."""
+    """`columns` are those that are known, and are matched whatever their case.
+
+    `times` names further columns to read as times.
+    """
 
     def __init__(
         self,
-        columns: Columns | None = None,
+        columns: Columns = UNKNOWN,
         date_order: DateOrder | None = None,
-        asset_column: str | None = None,
+        times: Sequence[str] = (),
     ) -> None:
         self.tally = Tally()
         self.done = 0.0  # the share of the input that has been read
         self._columns, self._date_order = columns, date_order
-        self._asset_column = columns.asset_column if columns else asset_column
+        self._times = [*times, *filter(None, [columns.time_column])]
+        self._names = ["asset", "id", *filter(None, [columns.asset_column]), *columns.tag_columns]
 
     def read(self, paths: Sequence[Path]) -> pl.DataFrame:
         """The whole table. What was decided or passed over is logged as warnings."""
@@ -74,11 +77,12 @@ class Reader:
         """A request's body: plain text only, since nothing bounds what an archive unpacks to."""
         source = io.BytesIO(content)
         try:
-            return pl.concat(
-                self._shaped(lambda tally: self._text(source, tally)), how="diagonal_relaxed"
-            )
+            pieces = list(self._shaped(lambda tally: self._text(source, tally)))
         except _READ_ERRORS as error:
             raise LatentwatchError(str(error).partition("\n")[0]) from None
+        if not pieces:
+            raise LatentwatchError("it holds no rows")
+        return pl.concat(pieces, how="diagonal_relaxed")
 
     def _pieces_of(self, source: IO[bytes]) -> Iterator[tuple[pl.DataFrame, float]]:
         """The kind of a file is told by its first bytes, whatever its name."""
@@ -100,78 +104,53 @@ class Reader:
 
     def _text(self, source: IO[bytes], tally: Tally) -> Iterator[pl.DataFrame]:
         source.seek(0)
-        sensors = self._columns.sensors if self._columns else ()
-        text = (self._asset_column or "", "asset", "id")
-        return read_text(source, sensors, text, tally)
+        return read_text(source, self._columns.sensors, self._names, tally)
 
     def _shaped(self, raw: Callable[[Tally], Iterator[pl.DataFrame]]) -> Iterator[pl.DataFrame]:
         pieces = raw(self.tally)
         first = next(pieces, None)
         if first is None:
             return
-        dates = _date_columns(first)
-        orders = {name: self._order_of(first[name]) for name in dates}
-        if None in orders.values():  # later dates may settle it
-            whole = pl.concat(piece.select(*dates) for piece in raw(Tally()))
-            orders = {name: self._order_of(whole[name], certain=True) for name in dates}
+        columns = find_dates(self._renamed(first), self._times, self._names)
+        orders = {
+            dates: dates.order(self._renamed(first), self._date_order, self.tally)
+            for dates in columns
+        }
+        for dates in (dates for dates in columns if orders[dates] is None):  # later ones may tell
+            whole = pl.concat(self._renamed(piece).select(dates.name) for piece in raw(Tally()))
+            orders[dates] = dates.order(whole, None, self.tally)
+            if orders[dates] is None:
+                raise dates.ambiguity(whole)
             pieces = raw(Tally())
             next(pieces)
-        shaped = (self._tidied(piece, dates, orders) for piece in chain([first], pieces))
-        sensors = self._columns.sensors if self._columns else ()
-        if (long := long_columns(first)) and long[1] not in sensors:
-            table = pl.concat(shaped, how="diagonal_relaxed")
-            time = time_column(table) or table.columns[0]
-            keys = [
-                name
-                for name in table.columns
-                if name.lower() == "asset" or name == self._asset_column
-            ]
-            shaped = (
-                self._renamed(pivot(whole, *long, time, keys, self.tally)) for whole in [table]
-            )
-        yield from shaped
+        shaped = (self._tidied(piece, orders) for piece in chain([first], pieces))
+        long = long_columns(first, [*self._names, time_column(first) or first.columns[0]])
+        if long is None or long[1] in self._columns.sensors:
+            yield from shaped
+            return
+        table = pl.concat(shaped, how="diagonal_relaxed")
+        keys = [
+            name
+            for name in table.columns
+            if name.lower() == "asset" or name == self._columns.asset_column
+        ]
+        time = next(
+            (name for name in self._times if name in table), time_column(table) or table.columns[0]
+        )
+        yield self._renamed(pivot(table, *long, time, keys, self.tally))
 
-    def _order_of(self, dates: pl.Series, certain: bool = False) -> DateOrder | None:
-        spelling = spelling_of(dates)
-        if self._date_order and not dates.head(100).str.contains(r"^\d{4}").all():
-            return self._date_order
-        if spelling.order is None and certain:
-            raise LatentwatchError(
-                f"{dates.drop_nulls()[0]!r} in {dates.name!r} may have the day or the month first; "
-                "say which, with --date-order dmy or mdy"
-            )
-        if spelling.order and spelling.inferred:
-            self.tally.decisions.append(
-                f"Read the dates as {_ORDERS[spelling.order]}, the order in which time runs "
-                "steadily. If that is wrong, give --date-order."
-            )
-        return spelling.order
-
-    def _tidied(
-        self, piece: pl.DataFrame, dates: dict[str, str | None], orders: dict[str, DateOrder | None]
-    ) -> pl.DataFrame:
+    def _tidied(self, piece: pl.DataFrame, orders: dict[Dates, DateOrder | None]) -> pl.DataFrame:
         if piece.width and piece.to_series().has_nulls():
             kept = piece.filter(pl.any_horizontal(pl.all().is_not_null()))
             self.tally.add("empty rows", len(piece) - len(kept))
             piece = kept
-        for name, clock in dates.items():
-            text = piece[name].cast(pl.String)
-            text = text + " " + piece[clock] if clock else text
-            times = parse(text, orders[name] or "ymd")
-            if times.has_nulls():
-                is_note = text.str.contains(r"^\D+$").fill_null(False)
-                self.tally.add("rows of totals, notes or repeated headers", int(is_note.sum()))
-                self.tally.add_cells(name, text.filter(times.is_null() & ~is_note).drop_nulls())
-                piece, times = piece.filter(~is_note), times.filter(~is_note)
-            if clock and name.startswith("column_"):
-                piece, name = piece.drop(name), clock
-            elif clock:
-                piece = piece.drop(clock)
-            piece = piece.with_columns(times.alias(name))
-        return self._renamed(piece)
+        piece = self._renamed(piece)
+        for dates, order in orders.items():
+            piece = dates.read(piece, order or "ymd", self.tally)
+        return piece
 
     def _renamed(self, piece: pl.DataFrame) -> pl.DataFrame:
-        if self._columns is None:
+        if not self._columns.sensors:
             return piece
         wanted = [*self._columns.sensors, *chain.from_iterable(self._columns.meta.values())]
         present = set(piece.columns)
@@ -180,33 +159,6 @@ class Reader:
         return piece.rename(
             {name: absent.pop(_folded(name)) for name in spare if _folded(name) in absent}
         )
-
-
-def time_column(table: pl.DataFrame) -> str | None:
-    """One that has a usual name, or else the first that holds dates."""
-    by_name = {name.lower(): name for name in table.columns}
-    named = (by_name[name] for name in TIME_NAMES if name in by_name)
-    dated = (name for name, kind in table.schema.items() if kind in (pl.Datetime, pl.Date))
-    return next(chain(named, dated, _date_columns(table)), None)
-
-
-def _date_columns(table: pl.DataFrame) -> dict[str, str | None]:
-    """The text columns that hold dates, each with its column of times of day, if it has one."""
-    text = table.head(200).select(pl.selectors.string())
-
-    def mostly(pattern: str) -> list[str]:
-        if not text.width:
-            return []
-        shares = text.select(pl.all().str.contains(pattern).mean()).row(0, named=True)
-        return [name for name, share in shares.items() if (share or 0) > 0.8]
-
-    clocks, timed = mostly(CLOCK), mostly(r"(?i)\d[t ]+\d+[:.]\d")
-    dates: dict[str, str | None] = {}
-    for name in mostly(MOMENT):
-        if name not in dates.values():  # 18.00.00 looks like a date, but follows one
-            free = (x for x in clocks if x != name and x not in dates and x not in dates.values())
-            dates[name] = None if name in timed else next(free, None)
-    return dates
 
 
 def _folded(name: str) -> str:

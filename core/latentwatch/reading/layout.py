@@ -49,7 +49,10 @@ def find_layout(head: str) -> Layout:
         )
     names = _unique(given or [""] * width)
     columns = {name: _column(data, place) for place, name in enumerate(names)}
-    numeric = {name: found for name, cells in columns.items() if (found := _mostly_numbers(cells))}
+    # A column that is empty so far may hold numbers further on.
+    numeric = {
+        name: x for name, cells in columns.items() if (x := _mostly_numbers(cells)) or not cells
+    }
     return Layout(
         separator=separator,
         names=names,
@@ -76,15 +79,22 @@ def _best_split(head: str) -> tuple[str, list[int], list[Row]]:
             continue
         [(width, count)] = widths.most_common(1)
         splits.append((separator, lines, rows))
-        if width > 1 and count >= widths.total() / 2:
+        in_cells = next(len(row) for row in rows if any(row)) == 1 and _is_table(head, rows)
+        if width > 1 and count >= widths.total() / 2 and not in_cells:
             return splits[-1]
     if not splits:
         raise LatentwatchError("it holds no rows")
     return next((split for split in splits if split[0] == ","), splits[0])
 
 
+def _is_table(head: str, rows: Sequence[Row]) -> bool:
+    """Whether commas cut every line alike, the first too: then another mark is only text."""
+    widths = {len(row) for row in islice(csv.reader(io.StringIO(head)), len(rows)) if row}
+    return len(widths) == 1 and widths != {1}
+
+
 def _kind(cell: str) -> str:
-    if cell.lower() == "nan" or (cell.lower() in WORDS and not _NUMBER.match(cell)):
+    if cell.lower() in ("nan", "nat") or (cell.lower() in WORDS and not _NUMBER.match(cell)):
         return "blank"
     return "time" if _TIME.match(cell) else "number" if _NUMBER.match(cell) else "text"
 
@@ -104,13 +114,14 @@ def _first_data_row(rows: Sequence[Row], width: int) -> int:
             return kinds[times[0]] == "time" and len(row) > width / 2
         found = Counter(kinds[place] for place in numbers)
         counts_up = [cell for cell in row if cell] == list(map(str, range(width - row.count(""))))
-        return found["number"] > 2 * found["text"] and len(row) > width / 2 and not counts_up
+        return found["number"] > found["text"] and len(row) > width / 2 and not counts_up
 
     filled = [place for place, row in enumerate(rows) if any(row)]
-    for at, place in enumerate(filled):
-        if is_data(rows[place]) and any(
-            is_data(rows[x]) for x in filled[at + 1 : at + 2] or [place]
-        ):
+    for at, place in enumerate(filled):  # a title may look like data, but a header follows it
+        following = [
+            is_data(rows[x]) or "number" in map(_kind, rows[x]) for x in filled[at + 1 : at + 2]
+        ]
+        if is_data(rows[place]) and all(following):
             return place
     return min(filled[0] + 1, len(rows))
 

@@ -18,14 +18,21 @@ _TAG = re.compile(
     r"(?i)_?(tag|pid|sensor|signal|variable|metric|parameter|channel|point|item|field|name)"
     r"[_ ]?(name|id)?"
 )
+_ASIDE = re.compile(r"(?i)quality|status|flag|id$|index|^column_")
 _VALUE = re.compile(r"(?i)_?(value|val|reading|measurement)")
 
 
-def long_columns(table: pl.DataFrame) -> tuple[str, str] | None:
-    """The tag's column and the value's, if the table has just one column of readings."""
+def long_columns(table: pl.DataFrame, known: list[str]) -> tuple[str, str] | None:
+    """The tag's column and the value's, if no column but the `known` could hold other readings."""
     tag, value = (next(filter(name.fullmatch, table.columns), None) for name in (_TAG, _VALUE))
-    others = table.drop(value or []).select(pl.selectors.float()).width
-    return (tag, value) if tag and value and others <= 1 else None
+    if not (tag and value):
+        return None
+    others = (
+        x
+        for x in table.head(200)
+        if x.name not in (tag, value, *known) and not _ASIDE.search(x.name)
+    )
+    return None if any(numbers(column)[0].is_finite().any() for column in others) else (tag, value)
 
 
 def pivot(

@@ -57,7 +57,8 @@ def read_text(
 def _decoded(source: IO[bytes]) -> IO[str]:
     head = source.read(HEAD)
     source.seek(0)
-    whole_characters = head if len(head) < HEAD else head[: head.rfind(b"\n") // 2 * 2]
+    is_whole = b"\0" in head or len(head) < HEAD  # UTF-16 has zeros, and HEAD is even
+    whole_characters = head if is_whole else head[: max(map(head.rfind, b"\r\n")) + 1] or head
     found = charset_normalizer.from_bytes(
         whole_characters, threshold=1, cp_isolation=_ENCODINGS
     ).best()
@@ -131,4 +132,4 @@ def _tidy(cells: pl.Series, decimal_mark: str | None) -> pl.Series:
             rf"^[+-]?[1-9]\d{{0,2}}({group}\d{{3}})+(\{decimal_mark}\d*)?$"
         )
         cells = cells.str.replace_all(group, "").zip_with(grouped, cells)
-    return cells.str.replace(",", ".", literal=True) if decimal_mark == "," else cells
+    return cells.str.replace(r"^(\W?\d*),(\d)", "${1}.${2}") if decimal_mark == "," else cells

@@ -73,7 +73,7 @@ function incidentRow(incident, unfolded) {
     `from ${typeof started === "string" ? new Date(started).toLocaleString() : started}`,
     incident.state === "closed" && `for ${duration(incident.duration_seconds)}`,
     incident.state === "realarmed" && "re-alarmed",
-    peak && `peak ${number(peak)}`,
+    peak && (incident.state === "closed" ? `peak ${number(peak)}` : `score ${number(incident.score)}`),
   ];
   const rows = top.filter(({ share }) => share >= 0.01).map((one) => [
     one.name, number(one.value, 5), number(one.expected, 5), `${count(100 * one.share)}%`,
