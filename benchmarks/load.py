@@ -39,7 +39,7 @@ def peer_command(name, *arguments):
 def peer_server(name, model, *arguments):
     port = free_port()
     command, env = peer_command(name, port, *arguments), os.environ | {"MODEL": str(model)}
-    with subprocess.Popen(command, env=env) as server:
+    with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as server:
         try:
             url = f"http://127.0.0.1:{port}"
             wait_for(lambda: httpx.get(url))

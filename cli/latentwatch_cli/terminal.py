@@ -107,7 +107,9 @@ def event_line(event: Mapping[str, Any]) -> str:
 
 
 def incident_line(entry: Mapping[str, Any]) -> str:
-    about = entry["sensor"] or next((sensor["name"] for sensor in entry["top_sensors"]), None)
+    about = ", ".join(entry["sensors"]) or next(
+        (sensor["name"] for sensor in entry["top_sensors"]), None
+    )
     parts = [entry["time"], entry["asset"], f"{entry['kind']} {entry['state']}", about]
     if entry["state"] == "closed":
         parts.append(f"after {entry['duration_seconds']:,.0f} s")

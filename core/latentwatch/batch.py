@@ -30,6 +30,7 @@ class Batch:
     values: Floats  # (records, sensors), in the model's order
     meta: Mapping[str, Sequence[Scalar]]  # asset, time, id and tags: one value a record
     rejected: Mapping[int, str] = field(default_factory=dict)  # row -> reason
+    is_complete: bool = False  # known to hold no NaN, which spares a look
 
     def __len__(self) -> int:
         return len(self.values)
@@ -48,7 +49,8 @@ class Batch:
             key: list(chain.from_iterable([batch.meta[key] for batch in batches]))
             for key in batches[0].meta
         }
-        return cls(np.concatenate([batch.values for batch in batches]), meta, rejected)
+        values = np.concatenate([batch.values for batch in batches])
+        return cls(values, meta, rejected, all(batch.is_complete for batch in batches))
 
     def slice(self, start: int, stop: int) -> "Batch":
         rows = range(start, min(stop, len(self))) if self.rejected else ()
@@ -75,7 +77,7 @@ class Batch:
     def missing(self, sensors: Sequence[str]) -> dict[int, list[str]]:
         """The sensors that each usable record lacks, for those that lack any."""
         found: dict[int, list[str]] = {}
-        if _has_gaps(self.values):
+        if not self.is_complete and _has_gaps(self.values):
             rows, places = np.nonzero(np.isnan(self.values))
             for row, place in zip(rows.tolist(), places.tolist(), strict=True):
                 if row not in self.rejected:
@@ -98,7 +100,7 @@ def screened(
     if columns.missing_values:
         values = np.where(np.isin(values, columns.missing_values), np.nan, values)
     if not _has_gaps(values):
-        return Batch(values, meta, rejected)
+        return Batch(values, meta, rejected, is_complete=True)
     width, gaps = values.shape[1], np.isnan(values)
     needed = max(2, math.ceil(width / 2))
     reasons = {

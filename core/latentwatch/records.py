@@ -8,10 +8,11 @@ import codecs
 import math
 import re
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import starmap
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from types import GenericAlias
 from typing import Any
 
@@ -27,6 +28,7 @@ from latentwatch.manifest import Columns
 
 MAX_RECORDS = 100_000  # in one request or stream entry
 MAX_CONTAINERS = 5 * MAX_RECORDS  # JSON objects and arrays, which cost far more memory than text
+CACHED_VALUES = 8192  # as Python floats, so many stay in the cache
 
 Row = tuple[Any, ...]  # the readings, then a value for each meta name
 
@@ -42,16 +44,19 @@ class Rows:
     lenient: bool = False  # whether any came by the lenient path, and so may hold NaN
 
 
+_CLEAN = Rows()
+
+
 class RecordReader:
     def __init__(self, columns: Columns) -> None:
         self.columns = columns
         self.sensors = columns.sensors
         width = len(self.sensors)
         self._names = list(dict.fromkeys(n for names in columns.meta.values() for n in names))
-        self._meta = []  # each key, with how to pick its best name's value and its next best's
+        self._meta = []  # each key, with the place in a row of its best name and of its next best
         for key, names in columns.meta.items():
-            picks = [itemgetter(width + self._names.index(name)) for name in names]
-            self._meta.append((key, picks[0], picks[1] if picks[1:] else None))
+            places = [width + self._names.index(name) for name in names]
+            self._meta.append((key, places[0], places[1] if places[1:] else None))
         self._blank = (math.nan,) * width + (None,) * len(self._names)
         # "?" takes any object, so a row is packed whole, without first cutting off its meta.
         self._packed = struct.Struct(f"{width}d{len(self._names)}?0d")
@@ -66,30 +71,36 @@ class RecordReader:
         self._meta_pairs: list[int | None] = []
 
     def read(self, body: bytes) -> Batch:
+        """One record or many. Raises if the body is not JSON."""
+        if (records := self._decode(body)) is not None:
+            return self.batch_of(records)
         rows = Rows()
-        self.add_json(rows, body)
+        self._add_leniently(rows, body)
         return self.batch(rows)
 
     def read_each(self, bodies: Sequence[bytes]) -> Batch | None:
         """Bodies of one clean record each, or else None."""
+        step = max(1, CACHED_VALUES // len(self.sensors))
         try:
-            return self.batch(Rows(list(map(astuple, map(self._decode_one, bodies)))))
+            parts = (bodies[start : start + step] for start in range(0, len(bodies), step))
+            batches = [self.batch_of(list(map(self._decode_one, part))) for part in parts]
+        except (ValueError, RecursionError):
+            return None
+        return Batch.concatenate(batches) if batches else None
+
+    def decode_one(self, body: bytes) -> Any:
+        """A clean record, for `batch_of`; or else None."""
+        try:
+            return None if self.columns.missing_values else self._decode_one(body)
         except (ValueError, RecursionError):
             return None
 
     def add_json(self, to: Rows, body: bytes) -> None:
-        """Add one record or an array of them. Raises, adding nothing, if it is not JSON."""
-        try:
-            is_lines = body[:1] == b"{" and b"}\n{" in body
-            records = (self._decode_lines if is_lines else self._decode_clean)(body)
-        except (ValueError, RecursionError):
-            for record in decode_any(body, self.columns):
-                self.add_record(to, record)
-            return
-        if type(records) is list:
-            to.rows.extend(map(astuple, _checked(records)))
+        """Raises, adding nothing, if the body is not JSON."""
+        if (records := self._decode(body)) is None:
+            self._add_leniently(to, body)
         else:
-            to.rows.append(astuple(records))
+            to.rows.extend(map(astuple, records))
 
     def add_pairs(self, to: Rows, names: list[bytes], pairs: list[bytes]) -> None:
         """Add a record given as name, value, name, value... The caller has cut out the names."""
@@ -122,19 +133,40 @@ class RecordReader:
         to.rows.append(self._blank)
 
     def batch(self, read: Rows) -> Batch:
-        rows = read.rows
+        return self._assemble(read.rows, read.rows, itemgetter, read)
+
+    def batch_of(self, records: Sequence[Any]) -> Batch:
+        """Each row is packed as it is made, while it is still in the cache."""
+        return self._assemble(map(astuple, records), records, _field, _CLEAN)
+
+    def _assemble(
+        self, rows: Iterable[Row], items: Sequence[Any], picker: Callable[[int], Any], read: Rows
+    ) -> Batch:
         packed = b"".join(starmap(self._packed.pack, rows))
-        shape, strides = (len(rows), len(self.sensors)), (self._packed.size, 8)
+        values = np.ndarray(
+            (len(items), len(self.sensors)), float, packed, 0, (self._packed.size, 8)
+        )
         meta: dict[str, Sequence[Scalar]] = {}
-        for key, pick, fallback in self._meta:
-            meta[key] = column = list(map(pick, rows))
-            if fallback and None in column:
-                others = map(fallback, rows)
+        for key, place, next_best in self._meta:
+            meta[key] = column = list(map(picker(place), items))
+            if next_best and None in column:
+                others = map(picker(next_best), items)
                 meta[key] = [b if a is None else a for a, b in zip(column, others, strict=True)]
-        values = np.ndarray(shape, np.float64, packed, 0, strides)
         if read.lenient or self.columns.missing_values:
             return screened(values, meta, self.columns, read.rejected)
-        return Batch(values, meta, read.rejected)
+        return Batch(values, meta, read.rejected, not read.rejected)
+
+    def _decode(self, body: bytes) -> list[Any] | None:
+        try:
+            is_lines = body[:1] == b"{" and b"}\n{" in body
+            records = (self._decode_lines if is_lines else self._decode_clean)(body)
+        except (ValueError, RecursionError):
+            return None
+        return _checked(records) if type(records) is list else [records]
+
+    def _add_leniently(self, to: Rows, body: bytes) -> None:
+        for record in decode_any(body, self.columns):
+            self.add_record(to, record)
 
     def _learn_pairs(self, names: list[bytes]) -> None:
         """Producers repeat one order of fields, so the places of the values are looked up once."""
@@ -162,6 +194,11 @@ class RecordReader:
                     f"{name!r} must be a number or text of at most {MAX_NAME_LENGTH} characters"
                 )
         return values
+
+
+@cache
+def _field(place: int) -> Callable[[Any], Any]:
+    return attrgetter(f"f{place}")
 
 
 def _name(content: bytes) -> str:

@@ -2,8 +2,9 @@
 
 import asyncio
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -33,6 +34,8 @@ class Bulk:
         self._detector, self._meters = served.detector, served.meters
         self._max_backlog = max_backlog
         self._storing = Gatherer(self._store_together)
+        self._lone_records: list[Any] = []
+        self._answers: list[Callable[[object | None], None]] = []
         self._scoring = Gatherer(self._score_together)
 
     async def records(self, body: bytes, headers: Headers) -> Reply:
@@ -63,6 +66,36 @@ class Bulk:
         self._meters.counts["records_rejected"] += len(batch.rejected)
         self._meters.count_missing(scores.missing)
         return 200, write_scores(scores)
+
+    def score_alone(self, body: bytes, answer: Callable[[object | None], None]) -> bool:
+        """If this is one clean record, `answer` gets the reply soon, or None after a failure."""
+        record = self.active.reader.decode_one(body)
+        if record is None:
+            return False
+        if not self._lone_records:
+            asyncio.get_running_loop().call_soon(self._answer_lone_records)
+        self._lone_records.append(record)
+        self._answers.append(answer)
+        return True
+
+    def _answer_lone_records(self) -> None:
+        records, answers, self._lone_records, self._answers = (
+            self._lone_records,
+            self._answers,
+            [],
+            [],
+        )
+        replies: Sequence[object | None] = [None] * len(records)
+        try:
+            with self._meters.inference(len(records)):
+                scores = self.active.model.score_batch(
+                    self.active.reader.batch_of(records), self.active.threshold, None
+                )
+            self._meters.counts["records_answered"] += len(records)
+            replies = _replies(scores, [1] * len(records))
+        finally:
+            for answer, reply in zip(answers, replies, strict=True):
+                answer(reply)
 
     def _conclude(self, status: int, reply: dict[str, Any], batch: Batch) -> Reply:
         if missing := batch.missing(self.active.model.sensors):
@@ -110,24 +143,28 @@ class Bulk:
         return scores
 
     async def _score_together(self, batches: Sequence[Batch]) -> list[dict[str, Any]]:
-        scores = await self._scores(batches)
-        score, error = scores.score.tolist(), scores.reconstruction_error.tolist()  # NaN: null
-        is_anomaly = scores.is_anomaly.tolist()
-        for row in scores.rejected:
-            is_anomaly[row] = None
-        replies, stop = [], 0
-        for batch in batches:
-            start, stop = stop, stop + len(batch.values)
-            replies.append(
-                {
-                    "threshold": scores.threshold,
-                    "score": score[start:stop],
-                    "reconstruction_error": error[start:stop],
-                    "is_anomaly": is_anomaly[start:stop],
-                    "rejected": _listed(batch.rejected),
-                }
-            )
+        replies = _replies(await self._scores(batches), list(map(len, batches)))
+        for reply, batch in zip(replies, batches, strict=True):
+            for row in batch.rejected:
+                reply["is_anomaly"][row] = None
+            reply["rejected"] = _listed(batch.rejected)
         return replies
+
+
+def _replies(scores: Scores, counts: Sequence[int]) -> list[dict[str, Any]]:
+    """A reply for each request. NaN becomes null in JSON."""
+    score, error = scores.score.tolist(), scores.reconstruction_error.tolist()
+    is_anomaly, threshold = scores.is_anomaly.tolist(), scores.threshold
+    return [
+        {
+            "threshold": threshold,
+            "score": score[start:stop],
+            "reconstruction_error": error[start:stop],
+            "is_anomaly": is_anomaly[start:stop],
+            "rejected": (),
+        }
+        for start, stop in pairwise(accumulate(counts, initial=0))
+    ]
 
 
 def _assets_apart(batches: Sequence[Batch], fleet: bool) -> list[str] | None:

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 import numpy as np
 
@@ -18,6 +19,7 @@ Entry = tuple[bytes, list[bytes]]  # its id; then name, value, name, value...
 
 RESET = b"\x00LWR"  # then an asset. It travels with the records, so that it keeps its place.
 MAX_BODY_BYTES = 16 * 2**20
+PAIR_BYTES = 200  # as Python objects; counted so, few enough come at once to stay in the cache
 READ_BYTES = 4 * 2**20  # one commit takes entries until it has this much...
 READ_RECORDS = 8192  # ...or this many records, each of which may become an event
 
@@ -46,7 +48,8 @@ class Intake:
 
     def arrivals(self) -> Floats:
         """When Redis received each record, in seconds."""
-        arrived = np.array([float(entry_id.partition(b"-")[0]) for entry_id, _ in self.entries])
+        ids = b"-".join(map(itemgetter(0), self.entries)).split(b"-")  # milliseconds, sequence...
+        arrived = np.array(list(map(float, ids[:-1:2])))
         return np.repeat(arrived / 1000, np.diff(np.array([*self.starts, len(self.batch)])))
 
 
@@ -71,7 +74,7 @@ def read_entries(
         names = pairs[::2]
         try:
             if b"body" not in names:
-                intake.size += 10 * len(pairs)
+                intake.size += PAIR_BYTES * len(names)
                 reader.add_pairs(rows, names, pairs)
                 continue
             body = pairs[2 * names.index(b"body") + 1]

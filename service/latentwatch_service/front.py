@@ -37,8 +37,9 @@ class Front:
             if route is None or scope["method"] != "POST":
                 return await self._app(scope, receive, send)
             served = self._service.find(_detector_named(scope["query_string"]))
+            scope["served"] = served  # tells the shortcut that this head has passed
             body = await receive_body(receive, headers)
-            status, reply = await route(self._bulk_for(served), body, headers)
+            status, reply = await route(self.bulk_for(served), body, headers)
         except ClientDisconnect:
             return None
         except (HTTPException, LatentwatchError, *REDIS_ERRORS) as error:
@@ -55,7 +56,7 @@ class Front:
         await send({"type": "http.response.start", "status": status, "headers": fields})
         return await send({"type": "http.response.body", "body": content})
 
-    def _bulk_for(self, served: Served) -> Bulk:
+    def bulk_for(self, served: Served) -> Bulk:
         bulk = self._bulk.get(served)
         if bulk is None or bulk.active is not served.detector.active:
             bulk = self._bulk[served] = Bulk(served, self._service.max_backlog)

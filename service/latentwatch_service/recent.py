@@ -10,20 +10,23 @@ from collections.abc import Sequence
 from latentwatch import block
 from latentwatch.batch import Batch, Floats
 
-STRETCH_VALUES = 2_000_000
+STRETCH_VALUES = 1_000_000
 VALUES_PER_SECOND = 100_000
+MOST_HELD = 50_000  # values; more are written at once
 
 
 class Keeper:
     def __init__(self, sensors: Sequence[str]) -> None:
         self._sensors = sensors
         self._batches: list[Batch] = []
+        self._held = 0
         self._allowance, self._resting, self._at = float(STRETCH_VALUES), False, time.monotonic()
 
     def add(self, batch: Batch, arrivals: Floats) -> None:
         if self._resting or not len(batch):
             return
         self._allowance -= batch.values.size
+        self._held += batch.values.size
         self._resting = self._allowance <= 0
         if None in batch.meta["time"]:
             pairs = zip(batch.meta["time"], arrivals.tolist(), strict=True)
@@ -31,7 +34,10 @@ class Keeper:
             batch = Batch(batch.values, {**batch.meta, "time": times}, batch.rejected)
         self._batches.append(batch.usable())
 
-    def take(self) -> list[bytes]:
+    def take(self, due: bool) -> list[bytes]:
+        if not due and self._held < MOST_HELD:
+            return []
+        self._held = 0
         earned = (time.monotonic() - self._at) * VALUES_PER_SECOND
         self._allowance, self._at = min(self._allowance + earned, STRETCH_VALUES), time.monotonic()
         self._resting &= self._allowance < STRETCH_VALUES

@@ -23,6 +23,7 @@ from latentwatch_service.config import Config
 from latentwatch_service.front import Front
 from latentwatch_service.guard import Guard
 from latentwatch_service.service import running
+from latentwatch_service.shortcut import ShortcutProtocol
 from latentwatch_service.webhook import Webhook
 
 log = logging.getLogger("latentwatch")
@@ -58,6 +59,7 @@ async def _run(
             uvicorn.Config(
                 Front(service, guard, create_app(service)),
                 interface="asgi3",
+                http=ShortcutProtocol,
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -72,6 +74,7 @@ async def _run(
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
         gc.freeze()  # what start-up made never becomes garbage, so no collection need visit it
+        gc.set_threshold(20_000)  # a batch is thousands of short-lived lists, and none is a cycle
         host = f"[{config.host}]" if ":" in config.host else config.host
         address = f"http://{host}:{listener.getsockname()[1]}"
         log.info(

@@ -101,7 +101,7 @@ class Worker:
                 found.comparison,
                 *judge(intake, found.scores, found.tops),
                 incidents=list(map(msgspec.json.encode, incidents)),
-                recent=keeper.take() if sums_up else [],
+                recent=keeper.take(sums_up),
                 pulse=taker.take(time.time()) if sums_up else [],
                 checkpoint=memory.checkpoint(sums_up),
             )

@@ -83,7 +83,7 @@ def test_a_sensor_that_is_missing_or_stuck_is_an_incident_of_its_own(model):
         pl.when(~during).then("flow"), vibration=pl.when(during).then(1.6).otherwise("vibration")
     )
     entries = [entry for entry in track(model, table) if entry.kind != "anomaly"]
-    assert [(entry.kind, entry.sensor, entry.state) for entry in entries] == [
+    assert [(entry.kind, *entry.sensors, entry.state) for entry in entries] == [
         ("missing", "flow", "opened"),
         ("stuck", "vibration", "opened"),
         ("missing", "flow", "closed"),

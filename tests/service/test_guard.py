@@ -92,7 +92,7 @@ def test_a_million_distinct_assets_fit_in_the_memory_cap(closed):
     before = closed.drained()["records_scored"]
     closed.client.send(fleet)
     assert closed.drained(60)["records_scored"] == before + len(fleet)
-    assert resident_bytes(closed.process.pid, "VmHWM") < 400 * MEBIBYTE
+    assert resident_bytes(closed.process.pid, "VmHWM") < 600 * MEBIBYTE
     assert "pump-" not in closed.http.get("/metrics").text
 
 

@@ -19,6 +19,8 @@ from latentwatch_training.statistics import thinned
 USUAL = 0.95  # each term is measured against this quantile of its held-out values
 MISS_FLOOR = 0.02  # of 1 - AUC; differences well under it are chance
 NEAREST_WEIGHT, JUMP_WEIGHT = 1.5, 0.85
+SEASONAL_WEIGHT = 0.5  # of the network, which cannot extrapolate to a season that it has not seen
+SEASONAL_WINDOW = 3600  # seconds; a baseline this long comes from a history of days
 SMALLEST_SCALE = 0.01  # of a sensor's spread, for its residuals and its jumps
 
 
@@ -49,6 +51,11 @@ def weighed(model: Model, rows: Rows, blocks: Blocks, held_out: Ints) -> Blend:
     )
     miss = np.array([1 - roc.auc(*pair) + MISS_FLOOR for pair in zip(normal, faulty, strict=True)])
     merit = dict(zip(names, np.sqrt(miss.min() / miss).tolist(), strict=False))
+    drift = model.manifest.conditioning.drift
+    if drift and (drift.seconds or 0) >= SEASONAL_WINDOW:
+        merit["reconstruction_error"] *= SEASONAL_WEIGHT
+    if "nearest" in merit:  # the prototypes see most of what it does, and more
+        merit["hotelling"] /= 2
     merit |= {"nearest": NEAREST_WEIGHT, "jump": JUMP_WEIGHT}
     weights = {
         name: merit[name] / max(float(np.quantile(term, USUAL)), 1e-6)

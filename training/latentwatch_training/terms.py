@@ -8,7 +8,7 @@ from latentwatch.batch import Floats
 from latentwatch.manifest import Manifest
 from latentwatch_training.blocks import Blocks
 
-PROTOTYPES = 128
+PROTOTYPES, CLUSTERINGS = 128, 3
 ROWS_PER_PROTOTYPE = 3
 CLUSTER_ROWS, CLUSTER_ROUNDS = 10_000, 15
 
@@ -40,24 +40,36 @@ class Hotelling(nn.Module):
 
 
 class Nearest(nn.Module):
-    """The squared distance to the nearest of a few typical rows, found by k-means."""
+    """The squared distance to the nearest of a few typical rows, found by k-means.
+
+    One clustering depends much on luck, so this is the mean over several.
+    """
 
     prototypes: Tensor
 
     def __init__(self, calibration: Tensor) -> None:
         super().__init__()
-        rows = calibration[torch.randperm(len(calibration))[:CLUSTER_ROWS]]
-        prototypes = _spread_out(rows, min(PROTOTYPES, len(rows) // ROWS_PER_PROTOTYPE))
-        for _ in range(CLUSTER_ROUNDS):
-            owners = torch.cdist(rows, prototypes).argmin(1)[:, None].expand_as(rows)
-            prototypes = prototypes.scatter_reduce(0, owners, rows, "mean", include_self=False)
-        self.register_buffer("prototypes", prototypes)
+        self.register_buffer(
+            "prototypes", torch.stack([_cluster(calibration) for _ in range(CLUSTERINGS)])
+        )
 
     def forward(self, scaled: Tensor) -> Tensor:
-        # The expanded square finds the nearest, but loses the digits of a short distance.
-        ranking = torch.addmm(self.prototypes.square().sum(1), scaled, -2 * self.prototypes.T)
-        offset = scaled - self.prototypes.index_select(0, ranking.argmin(1))
-        return (offset * offset).sum(-1)
+        distances = []
+        for prototypes in self.prototypes:
+            # The expanded square finds the nearest, but loses the digits of a short distance.
+            ranking = torch.addmm(prototypes.square().sum(1), scaled, -2 * prototypes.T)
+            offset = scaled - prototypes.index_select(0, ranking.argmin(1))
+            distances.append((offset * offset).sum(-1))
+        return torch.stack(distances).sum(0) / CLUSTERINGS
+
+
+def _cluster(calibration: Tensor) -> Tensor:
+    rows = calibration[torch.randperm(len(calibration))[:CLUSTER_ROWS]]
+    prototypes = _spread_out(rows, min(PROTOTYPES, len(rows) // ROWS_PER_PROTOTYPE))
+    for _ in range(CLUSTER_ROUNDS):
+        owners = torch.cdist(rows, prototypes).argmin(1)[:, None].expand_as(rows)
+        prototypes = prototypes.scatter_reduce(0, owners, rows, "mean", include_self=False)
+    return prototypes
 
 
 def _spread_out(rows: Tensor, count: int) -> Tensor:

@@ -12,7 +12,7 @@ from latentwatch.tables import scalars, seconds_in
 
 _SCHEMA = {
     **dict.fromkeys(
-        ("incident_id", "state", "kind", "asset", "sensor", "time", "started"), pl.String()
+        ("incident_id", "state", "kind", "asset", "sensors", "time", "started"), pl.String()
     ),
     **dict.fromkeys(("duration_seconds", "peak", "score"), pl.Float64()),
     "records": pl.Int64(),
@@ -49,6 +49,7 @@ class Backtest:
         self._incidents += self._tracker.sweep(self._last)
         rows = [
             msgspec.structs.asdict(x)
+            | {"sensors": ", ".join(x.sensors)}
             | {"top_sensors": ", ".join(s.name for s in x.top_sensors[:3])}
             for x in self._incidents
         ]

@@ -37,7 +37,7 @@ class Episode(msgspec.Struct):
     asset: Scalar
     started: float  # seconds
     salt: float  # when its first record arrived, so that a replay gets new ids
-    sensor: str | None = None
+    sensors: list[str] = []  # that have been missing or stuck
     entries: int = 0  # written so far; none until it opens
     ended: float = 0.0  # the time of its last faulty record
     records: int = 0  # flagged ones
@@ -51,7 +51,7 @@ class Episode(msgspec.Struct):
 
     @property
     def id(self) -> str:
-        parts = self.kind, self.asset, self.sensor, self.started, self.salt
+        parts = self.kind, self.asset, self.started, self.salt
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
@@ -61,7 +61,7 @@ class Incident(msgspec.Struct, kw_only=True):
     kind: Kind
     event_id: str
     asset: Scalar
-    sensor: str | None
+    sensors: list[str]
     id: Scalar = None  # of the record that changed the state
     time: Scalar
     started: Scalar

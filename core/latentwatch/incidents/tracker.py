@@ -173,22 +173,25 @@ class Tracker:
             "stuck": ~gaps & (repeats >= self._stuck_looks),
         }
         for kind, faulty in faults.items():
-            before = np.roll(faulty, 1, axis=0)
-            before[runs.firsts] = False
-            for first in np.flatnonzero(held & runs.is_first).tolist():
-                for episode in list(self.episodes.get(seen.assets[rows[first]], _NONE).values()):
-                    if episode.kind == kind and episode.sensor in names:
-                        before[first, names.index(episode.sensor)] = True
-                    elif episode.kind == kind:  # the model has changed, and no longer has it
-                        yield self._change(seen, int(rows[first]), episode, "closed")
-            for look, place in np.argwhere(faulty != before).tolist():
-                row, name = int(rows[look]), names[place]
-                if faulty[look, place]:
-                    yield self._change(seen, row, self._begin(seen, row, kind, name), "opened")
-                else:
-                    episode = self.episodes[seen.assets[row]][f"{kind} {name}"]
-                    episode.ended = float(seen.seconds[row])
-                    yield self._change(seen, row, episode, "closed")
+            differs = (faulty != np.roll(faulty, 1, axis=0)).any(axis=1) & ~runs.is_first
+            starts = runs.is_first & (faulty.any(axis=1) | self._holding(runs, kind))
+            for look in np.flatnonzero(differs | starts).tolist():
+                yield from self._sensor_change(
+                    seen, int(rows[look]), kind, list(compress(names, faulty[look].tolist()))
+                )
+
+    def _sensor_change(
+        self, seen: _Seen, row: int, kind: Kind, faulty: list[str]
+    ) -> Iterator[_Change]:
+        """A frozen logger is one fault, so an asset's sensors share one incident."""
+        episode = self.episodes.get(seen.assets[row], _NONE).get(kind)
+        if episode and not faulty:
+            episode.ended = float(seen.seconds[row])
+            yield self._change(seen, row, episode, "closed")
+        elif faulty and not (episode and set(faulty) <= set(episode.sensors)):
+            episode = episode or self._begin(seen, row, kind)
+            episode.sensors = list(dict.fromkeys(episode.sensors + faulty))
+            yield self._change(seen, row, episode, "realarmed" if episode.entries else "opened")
 
     def _holding(self, runs: Runs, kind: Kind) -> Mask:
         """The rows whose asset has an episode of this kind."""
@@ -199,22 +202,22 @@ class Tracker:
         return self.history.array(f"{kind} episodes", (), np.int16)
 
     def _hold(self, asset: str, episode: Episode) -> None:
-        self.episodes.setdefault(asset, {})[_key(episode)] = episode
+        self.episodes.setdefault(asset, {})[episode.kind] = episode
         self._counts(episode.kind)[self.history.slot(asset)] += 1
 
-    def _begin(self, seen: _Seen, row: int, kind: Kind, sensor: str | None = None) -> Episode:
+    def _begin(self, seen: _Seen, row: int, kind: Kind) -> Episode:
         assets, started = seen.scores.batch.meta.get("asset"), float(seen.seconds[row])
         asset = assets[row] if assets else None
         if isinstance(asset, int) and abs(asset) >= 2**63:  # too long for a checkpoint
             asset = str(asset)
-        episode = Episode(kind, asset, started, float(seen.arrivals[row]), sensor)
+        episode = Episode(kind, asset, started, float(seen.arrivals[row]))
         episode.ended = started
         self._hold(seen.assets[row], episode)
         return episode
 
     def _end(self, asset: str, episode: Episode) -> None:
         self._counts(episode.kind)[self.history.slot(asset)] -= 1
-        del self.episodes[asset][_key(episode)]
+        del self.episodes[asset][episode.kind]
         if not self.episodes[asset]:
             del self.episodes[asset]
 
@@ -246,7 +249,7 @@ class Tracker:
             kind=episode.kind,
             event_id=f"{episode.id}-{episode.entries}",
             asset=episode.asset,
-            sensor=episode.sensor,
+            sensors=episode.sensors,
             time=as_time(seconds),
             started=as_time(episode.started),
             duration_seconds=max(duration, 0.0),
@@ -259,7 +262,3 @@ class Tracker:
 
 
 _NONE: Mapping[str, Episode] = {}
-
-
-def _key(episode: Episode) -> str:
-    return f"{episode.kind} {episode.sensor}" if episode.sensor else episode.kind

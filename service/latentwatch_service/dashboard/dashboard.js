@@ -67,8 +67,8 @@ function duration(seconds) {
 }
 
 function incidentRow(incident, unfolded) {
-  const { kind, sensor, top_sensors: top, started, peak } = incident;
-  const what = kind === "anomaly" ? top[0].name : kind === "silent" ? "silent" : `${sensor} ${kind}`;
+  const { kind, sensors, top_sensors: top, started, peak } = incident;
+  const what = kind === "anomaly" ? top[0].name : kind === "silent" ? "silent" : `${sensors.length > 3 ? `${sensors.length} sensors` : sensors.join(", ")} ${kind}`;
   const facts = [
     `from ${typeof started === "string" ? new Date(started).toLocaleString() : started}`,
     incident.state === "closed" && `for ${duration(incident.duration_seconds)}`,
