@@ -18,14 +18,14 @@ SERVER_CORE, LOAD_CORE = (
 )
 
 
-def wrk(url, body, connections, seconds, refusals=False):
-    with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(body)
+def wrk(url, bodies, connections, seconds, refusals=False):
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, str(number)) for number in range(len(bodies))]
+        for file, body in zip(files, bodies, strict=True):
+            file.write_bytes(body)
         options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s"]
         script = ["-s", Path(__file__).with_name("post.lua")]
-        printed = subprocess.check_output(
-            [*LOAD_CORE, "wrk", *options, *script, url, "--", file.name]
-        )
+        printed = subprocess.check_output([*LOAD_CORE, "wrk", *options, *script, url, "--", *files])
     result = json.loads(printed.splitlines()[-1])
     assert refusals or result["errors"] == 0, printed.decode()
     return result

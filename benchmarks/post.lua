@@ -1,10 +1,14 @@
--- For wrk: POST the file that is named after "--", and report in JSON.
+-- For wrk: POST the files that are named after "--" in turn, and report in JSON.
 function init(arguments)
-  wrk.method = "POST"
-  wrk.body = io.open(arguments[1], "rb"):read("*a")
-  wrk.headers["Content-Type"] = "application/json"
-  local prepared = wrk.format()
-  request = function() return prepared end
+  local prepared, turn = {}, 0
+  for place, path in ipairs(arguments) do
+    local headers = { ["Content-Type"] = "application/json" }
+    prepared[place] = wrk.format("POST", nil, headers, io.open(path, "rb"):read("*a"))
+  end
+  request = function()
+    turn = turn % #prepared + 1
+    return prepared[turn]
+  end
 end
 
 function done(summary, latency)

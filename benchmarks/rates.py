@@ -18,13 +18,16 @@ from tests.rig import RedisServer, Service
 
 @contextmanager
 def served(model, *settings):
-    """The service on one core, and its Redis on the other."""
+    """The service on one core, and its Redis and this process on the other."""
     with (
         RedisServer('save ""', *settings, prefix=LOAD_CORE) as redis,
         Service(redis, model=model, prefix=SERVER_CORE) as service,
     ):
         service.redis, service.model = redis, Model.load(model, "cpu")
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {int(LOAD_CORE[-1])})
         yield service
+        os.sched_setaffinity(0, cores)
 
 
 def scoring(url, model, table, body, connections, seconds, runs=3):
@@ -35,17 +38,21 @@ def scoring(url, model, table, body, connections, seconds, runs=3):
     is_arrow = "arrow" in reply.headers.get("content-type", "")
     scores = (pl.read_ipc_stream(reply.content) if is_arrow else reply.json())["score"]
     np.testing.assert_allclose(scores, model.score(table).score, 2e-3)
-    results = [wrk(f"{url}/v1/score", body, connections, seconds) for _ in range(runs)]
+    results = [wrk(f"{url}/v1/score", [body], connections, seconds) for _ in range(runs)]
     rates = [len(table) * result["requests"] / result["seconds"] for result in results]
     return statistics.median(rates), statistics.median(result["p50_ms"] for result in results)
 
 
-def ingest(service, body, connections, seconds, runs=3):
-    """From the first request until the last record has its verdict."""
+def ingest(service, table, encode, connections, seconds, runs=3):
+    """From the first request until the last record has its verdict.
+
+    The table goes in 16 parts, since one body over and over is a plant whose sensors are stuck.
+    """
+    bodies = [encode(part) for part in table.iter_slices(len(table) // 16)]
 
     def once():
         before, start = service.drained()["records_scored"], time.perf_counter()
-        wrk(f"{service.url}/v1/records", body, connections, seconds, refusals=True)
+        wrk(f"{service.url}/v1/records", bodies, connections, seconds, refusals=True)
         return (service.drained(120)["records_scored"] - before) / (time.perf_counter() - start)
 
     return statistics.median(once() for _ in range(runs))
@@ -89,7 +96,7 @@ def drain(service, table, form, records, runs=3):
             time.sleep(0.001)
         start = time.perf_counter()
         while scored() - before < records:
-            time.sleep(0.003)
+            time.sleep(0.01)
         return records / (time.perf_counter() - start)
 
     return statistics.median(once() for _ in range(runs))

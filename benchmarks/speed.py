@@ -46,7 +46,7 @@ def http(service, model, seconds):
     with peer_server("plain_fastapi", model) as url:
         plain = rate(url, many, 4)[0]
     show("Score, 1,000 JSON records a request", ours_many, "FastAPI + pydantic", plain, 3)
-    stored = rates.ingest(service, as_json(many), 4, seconds)
+    stored = rates.ingest(service, plant(16_000), as_json, 4, seconds)
     show("Store and score, 1,000 JSON records a request", stored, "FastAPI + pydantic", plain, 4)
     feed = {"values": many.to_numpy(order="c")}
     alone = rates.best_of(
@@ -91,7 +91,9 @@ def with_history(service, seconds, plain_rates):
         rates.scoring(service.url, service.model, table, as_json(table), connections, seconds)[0]
         for table, connections in ((many, 4), (one, 64))
     ]
-    found.append(rates.ingest(service, as_json(many), 4, seconds))
+    found.append(
+        rates.ingest(service, plant(16_000, assets=1000).drop("time"), as_json, 4, seconds)
+    )
     for title, ours, plain in zip(
         ("score 1,000", "score 1", "store and score"), found, plain_rates, strict=True
     ):

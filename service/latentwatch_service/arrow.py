@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from flatbuffers.table import Table
 
-from latentwatch.batch import Batch, screened
+from latentwatch.batch import Batch, Floats, screened
 from latentwatch.errors import LatentwatchError, TooLargeError
 from latentwatch.manifest import Columns
 from latentwatch.model import Scores
@@ -37,12 +37,19 @@ def read_arrow(body: bytes, columns: Columns) -> Batch:
         if len(parts) == 1 and parts[0] and (plain := _plain_layout(schema, columns.sensors)):
             kind, places = plain
             rows, starts = parts[0]
-            by_sensor = [np.frombuffer(body, kind, rows, starts[2 * place + 1]) for place in places]
-            values = np.concatenate(by_sensor).reshape(len(places), rows).T.astype(float, order="C")
+            values = _matrix(body, kind, rows, [starts[2 * place + 1] for place in places])
             return screened(values, dict.fromkeys(columns.meta, [None] * rows), columns)
         return to_padded_batch(pl.read_ipc_stream(body), columns)
     except _DAMAGE as error:
         raise LatentwatchError(f"the body is not a sound Arrow stream: {error}") from None
+
+
+def _matrix(body: bytes, kind: str, rows: int, starts: list[int]) -> Floats:
+    step = starts[1] - starts[0]
+    if step > 0 and starts == list(range(starts[0], starts[-1] + 1, step)):
+        strides = np.dtype(kind).itemsize, step
+        return np.ndarray((rows, len(starts)), kind, body, starts[0], strides).astype(float, "C")
+    return np.stack([np.frombuffer(body, kind, rows, start) for start in starts], 1, dtype=float)
 
 
 def write_scores(scores: Scores) -> bytes:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import itemgetter
 
+import msgspec
 import numpy as np
 
 from latentwatch import block
@@ -22,6 +23,8 @@ MAX_BODY_BYTES = 16 * 2**20
 PAIR_BYTES = 200  # as Python objects; counted so, few enough come at once to stay in the cache
 READ_BYTES = 4 * 2**20  # one commit takes entries until it has this much...
 READ_RECORDS = 8192  # ...or this many records, each of which may become an event
+
+_decode_floats = msgspec.json.Decoder(list[float]).decode
 
 
 @dataclass(slots=True)
@@ -48,8 +51,8 @@ class Intake:
 
     def arrivals(self) -> Floats:
         """When Redis received each record, in seconds."""
-        ids = b"-".join(map(itemgetter(0), self.entries)).split(b"-")  # milliseconds, sequence...
-        arrived = np.array(list(map(float, ids[:-1:2])))
+        ids = b",".join(map(itemgetter(0), self.entries)).replace(b"-", b",")
+        arrived = np.array(_decode_floats(b"[%b]" % ids)[::2])  # milliseconds, sequence, ...
         return np.repeat(arrived / 1000, np.diff(np.array([*self.starts, len(self.batch)])))
 
 

@@ -21,7 +21,7 @@ log = logging.getLogger("latentwatch")
 
 PAUSE = 0.1  # seconds before trying again
 SUMMARY_SECONDS = 1.0  # between checkpoints, pulses and looks for silent assets
-FEWEST_ENTRIES, MOST_ENTRIES = 4, 2048  # in one read
+FEWEST_ENTRIES, MOST_ENTRIES = 4, 4096  # in one read
 FAILURES_TO_ALARM = 3
 TURNS_TO_SEND = 4  # of the event loop, before redis-py has written a command
 

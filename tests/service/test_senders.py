@@ -81,7 +81,7 @@ def test_arrow_with_nothing_but_sensors_is_matched_by_name(service, model, kind)
     sink = io.BytesIO()
     with pyarrow.ipc.new_stream(sink, table.to_arrow().schema) as writer:
         writer.write(table.to_arrow())
-    for body in (arrow(table), sink.getvalue()):
+    for body in (arrow(table), arrow(table.select(model.sensors)), sink.getvalue()):
         scored = pyarrow.ipc.open_stream(service.post("/v1/score", body).content).read_all()
         assert scored["score"].to_pylist() == pytest.approx(model.score(table).score, 1e-5)
         assert scored["is_anomaly"].to_pylist() == model.score(table).is_anomaly.tolist()
