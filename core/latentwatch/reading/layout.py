@@ -7,13 +7,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from latentwatch.batch import WORDS
 from latentwatch.errors import LatentwatchError
 from latentwatch.times import CLOCK, MOMENT
 
-SAMPLE_ROWS, SAMPLE_CELLS = 300, 8000
+SAMPLE_ROWS, SAMPLE_CELLS = 300, 2000
 SEPARATORS = ";\t|, "  # the comma comes late, since it is also a decimal mark
 
 _NUMBER = re.compile(
@@ -159,6 +159,8 @@ def _mostly_numbers(cells: Sequence[str]) -> list[str]:
 
 def _decimal_marks(columns: dict[str, list[str]], separator: str) -> dict[str, str]:
     """1,234 proves nothing, so a column that holds only such numbers follows the others."""
+    if separator == "," and "," not in "".join(chain.from_iterable(columns.values())):
+        return dict.fromkeys(columns, ".")
     grouped = {mark: re.compile(_GROUPED.format(mark)).match for mark in ".,"}
 
     def proven(cells: Sequence[str]) -> str | None:

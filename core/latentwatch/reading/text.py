@@ -14,7 +14,7 @@ from latentwatch.errors import LatentwatchError
 from latentwatch.reading.layout import Layout, find_layout
 from latentwatch.reading.tally import Tally
 
-HEAD = 2**20  # bytes in which the encoding and the layout are looked for
+HEAD = 2**18  # bytes in which the encoding and the layout are looked for
 PIECE = 2**24  # characters
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252", "latin_1"]
@@ -32,7 +32,7 @@ def read_text(
 ) -> Iterator[pl.DataFrame]:
     """Whole numbers stay text unless they are `sensors`, and `names` always do: 007 survives."""
     text = _decoded(source)
-    head = text.read(HEAD) + text.readline(HEAD)
+    head = text.read(HEAD) + text.readline(PIECE)
     text.seek(0)
     if re.match(r"\s*\[\s*\{", head):
         yield pl.read_json(text.read().encode(), infer_schema_length=None)
