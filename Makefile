@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint model
+.PHONY: demo test lint model wheel-check
 
 demo: .venv/.train
 	$(BIN)/latentwatch demo
@@ -14,6 +14,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+wheel-check: .venv/.dev
+	$(BIN)/python -m tests.wheel_check
 
 model: .venv/.train
 	$(BIN)/latentwatch simulate -o .venv/pumps.parquet

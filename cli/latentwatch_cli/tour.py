@@ -20,8 +20,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from latentwatch import simulator
-from latentwatch.client import Client, Json
+from latentwatch.client import Client
 from latentwatch.errors import LatentwatchError
+from latentwatch.link import Json
 from latentwatch_cli import terminal
 from latentwatch_cli.terminal import out
 

@@ -1,26 +1,23 @@
 """Talk to a running service: send records, read events, change the threshold."""
 
 import json
-import secrets
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
-import httpx
 import msgspec
 
 from latentwatch import block
 from latentwatch.batch import Batch
 from latentwatch.errors import LatentwatchError
-from latentwatch.local import ADMIN_TOKEN, REDIS_URL, data_folder, is_loopback
+from latentwatch.link import Json, Link
+from latentwatch.local import REDIS_URL, data_folder
 from latentwatch.manifest import Columns
 from latentwatch.outbox import Outbox
-from latentwatch.patience import PassingError, persist
 from latentwatch.records import RecordReader
 
 if TYPE_CHECKING:
@@ -31,9 +28,6 @@ JSON_VALUES = 100_000
 PAGE = 1000
 POLL_SECONDS = 0.1
 
-_PASSING = (429, 502, 503, 504)
-
-Json = dict[str, Any]
 Missing = dict[int, list[str]]
 
 
@@ -62,23 +56,11 @@ class Client:
         redis_url: str | None = None,
         patience: float = 60.0,
     ) -> None:
-        try:
-            base = httpx.URL(url if "://" in url else f"http://{url}")
-        except httpx.InvalidURL as error:
-            raise LatentwatchError(f"the service's URL cannot be read: {error}") from None
-        self._local = is_loopback(base.host)
-        self._http = httpx.Client(
-            base_url=base,
-            params={"detector": detector} if detector else {},
-            timeout=30,
-            trust_env=not self._local,  # no proxy can reach this machine's loopback
-        )
-        self._api_token, self._admin_token = api_token, admin_token
-        self._folder, self._detector, self._redis_url = data_folder(data_dir), detector, redis_url
+        self._link = Link(url, detector, api_token, admin_token, data_folder(data_dir), patience)
+        self._detector, self._redis_url = detector, redis_url
         self._direct: Direct | None = None
         self._outbox = Outbox(lambda records: self.send(records).rejected)
         self._patience = patience
-        self._reached = False
 
     def __enter__(self) -> Self:
         return self
@@ -90,7 +72,7 @@ class Client:
         try:
             self.flush()
         finally:
-            self._http.close()
+            self._link.close()
             if self._direct:
                 self._direct.close()
 
@@ -151,14 +133,14 @@ class Client:
         return self._entries("/v1/dead-letters", last, follow=False)
 
     def resend_dead_letters(self) -> Json:
-        return self._request("POST", "/v1/admin/dead-letters/resend")
+        return self._link.request("POST", "/v1/admin/dead-letters/resend")
 
     def reset_asset(self, asset: object) -> None:
         """Forget an asset's history and baseline, after an overhaul."""
-        self._request("POST", f"/v1/admin/assets/{quote(str(asset), safe='')}/reset")
+        self._link.request("POST", f"/v1/admin/assets/{quote(str(asset), safe='')}/reset")
 
     def status(self) -> Json:
-        return self._request("GET", "/v1/status")
+        return self._link.request("GET", "/v1/status")
 
     def threshold(self) -> float:
         return float(self.status()["threshold"])
@@ -168,20 +150,24 @@ class Client:
     ) -> float:
         """Give a number or a rate. Returns the threshold that is now in force."""
         change = {"threshold": threshold, "false_alarm_rate": false_alarm_rate}
-        return float(self._request("PUT", "/v1/admin/threshold", _as_json(change))["threshold"])
+        return float(
+            self._link.request("PUT", "/v1/admin/threshold", _as_json(change))["threshold"]
+        )
 
     def set_rules(self, **rules: float | None) -> Json:
         """Change some of the incident rules, or none. Returns them all."""
         if not rules:
-            return self._request("GET", "/v1/admin/rules")
-        return self._request("PUT", "/v1/admin/rules", _as_json(rules))
+            return self._link.request("GET", "/v1/admin/rules")
+        return self._link.request("PUT", "/v1/admin/rules", _as_json(rules))
 
     def models(self) -> Json:
-        return self._request("GET", "/v1/admin/models")
+        return self._link.request("GET", "/v1/admin/models")
 
     def upload(self, model: bytes | None) -> Json:
         """Put the content of a model file in shadow; or with None, drop the shadow."""
-        return self._request("DELETE" if model is None else "PUT", "/v1/admin/models/shadow", model)
+        return self._link.request(
+            "DELETE" if model is None else "PUT", "/v1/admin/models/shadow", model
+        )
 
     def promote(self) -> Json:
         return self._activate("promote", "shadow")
@@ -190,12 +176,12 @@ class Client:
         return self._activate("rollback", "previous")
 
     def download(self, path: str, **query: str) -> bytes:
-        return self._response("GET", path, None, query).content
+        return self._link.response("GET", path, None, query).content
 
     def _activate(self, verb: str, role: str) -> Json:
         """The model is named, so that a retry cannot go one step further."""
         wanted = self.models()[role]
-        return self._request("POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""})
+        return self._link.request("POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""})
 
     def _parts(self, records: object) -> Iterator[bytes | tuple[Batch, Columns]]:
         """Dicts as JSON, and tables as batches."""
@@ -223,7 +209,7 @@ class Client:
                 self._redis().append(usable, columns)
             return len(usable), batch.rejected, batch.missing(columns.sensors)
         body = part if isinstance(part, bytes) else block.encode(part[0], part[1].sensors)
-        reply = self._request("POST", "/v1/records", body)
+        reply = self._link.request("POST", "/v1/records", body)
         rejected = {item["index"]: item["reason"] for item in reply["rejected"]}
         missing = {item["index"]: item["sensors"] for item in reply.get("missing", ())}
         return reply["accepted"], rejected, missing
@@ -238,7 +224,7 @@ class Client:
         if self._direct is None:
             from latentwatch.direct import Direct
 
-            url = self._redis_url or self._local_secret(REDIS_URL, "redis_url")
+            url = self._redis_url or self._link.local_secret(REDIS_URL, "redis_url")
             self._direct = Direct(url, self._detector or self.status()["detector"], self._patience)
         return self._direct
 
@@ -246,7 +232,9 @@ class Client:
         if last is not None and not 0 <= last <= PAGE:
             raise LatentwatchError(f"last must be from 0 to {PAGE}; leave it out to read all")
         query = {"after": "0-0", "limit": PAGE} if last is None else {"limit": max(last, 1)}
-        page = self._request("GET", path, query=query)  # now, so that `last=0` means from now on
+        page = self._link.request(
+            "GET", path, query=query
+        )  # now, so that `last=0` means from now on
         if last == 0:
             page["entries"] = []
 
@@ -257,69 +245,9 @@ class Client:
                     if not follow:
                         return
                     time.sleep(POLL_SECONDS)
-                page = self._request("GET", path, query={"after": page["next"], "limit": PAGE})
+                page = self._link.request("GET", path, query={"after": page["next"], "limit": PAGE})
 
         return onward(page)
-
-    def _request(
-        self, method: str, path: str, body: bytes | None = None, query: Json | None = None
-    ) -> Json:
-        return _read(self._response(method, path, body, query))
-
-    def _response(
-        self, method: str, path: str, body: bytes | None, query: Json | None
-    ) -> httpx.Response:
-        headers = {"Idempotency-Key": secrets.token_hex(16)} if method == "POST" else {}
-        if token := self._token(path):
-            headers["Authorization"] = f"Bearer {token}"
-        request = self._http.build_request(
-            method, path, content=body, params=query, headers=headers
-        )
-        return persist(lambda: self._attempt(request), self._patience)
-
-    def _attempt(self, request: httpx.Request) -> httpx.Response:
-        try:
-            response = self._http.send(request)
-        except httpx.TransportError as error:
-            # One that has never answered is more likely wrong than restarting.
-            is_wrong = not self._reached and not isinstance(
-                error, httpx.ReadError | httpx.ReadTimeout
-            )
-            raise (LatentwatchError if is_wrong else PassingError)(
-                f"cannot reach the service at {self._http.base_url} ({error}); "
-                "start it with `latentwatch serve`, or check its URL"
-            ) from None
-        self._reached = True
-        if response.is_success:
-            return response
-        reply = {"detail": response.reason_phrase}
-        with suppress(LatentwatchError):
-            reply |= _read(response)
-        if "accepted" in reply:  # nothing was usable, and the reply says why
-            return response
-        kind = PassingError if response.status_code in _PASSING else LatentwatchError
-        raise kind(f"the service answered {response.status_code}: {reply['detail']}")
-
-    def _token(self, path: str) -> str | None:
-        if not path.startswith("/v1/admin"):
-            return self._api_token or self._admin_token
-        return self._admin_token or self._local_secret(ADMIN_TOKEN, "--admin-token")
-
-    def _local_secret(self, name: str, option: str) -> str:
-        if self._local:
-            with suppress(OSError):
-                return (self._folder / name).read_text().strip()
-        place = f"there is no {self._folder / name}" if self._local else "the service is remote"
-        raise LatentwatchError(f"{place}; give {option}, or the service's --data-dir")
-
-
-def _read(response: httpx.Response) -> Json:
-    try:
-        return msgspec.json.decode(response.content, type=dict)
-    except msgspec.DecodeError:
-        raise LatentwatchError(
-            "the reply is not JSON; check that the URL is latentwatch's"
-        ) from None
 
 
 def _as_json(content: object) -> bytes:

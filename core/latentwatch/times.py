@@ -1,5 +1,6 @@
 """Read times as people write them. Day and month are never guessed at without evidence."""
 
+import re
 import reprlib
 from dataclasses import dataclass
 from typing import Literal
@@ -16,7 +17,7 @@ _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
 _DATE = rf"(?:[a-z]+,? )??(\d{{1,4}}|{_MONTH})[-/. ]+(\d\d?|{_MONTH})[-/., ]+(\d{{1,4}})"
 _CLOCK = r"(\d\d?)[:.](\d\d)(?:[:.](\d\d(?:[.,]\d+)?))? ?([ap]m)? ?(z|utc|gmt|[+-]\d\d:?(?:\d\d)?)?"
 _PARTS = ("a", "b", "c", "hour", "minute", "second", "half", "offset")
-_ISO = "%Y-%m-%dT%H:%M:%S%.f"
+_ISO = re.compile(r"\d{4}-\d\d-\d\d([T ])\d\d:\d\d:\d\d(\.\d+)?")
 CLEAR_LEAD = 3  # one order of day and month must make time run this much more steadily
 
 MOMENT = rf"(?i)^{_DATE}(?:[t,_ ]+{_CLOCK})?$"
@@ -95,10 +96,10 @@ def spelling_of(text: pl.Series) -> Spelling:
 
 def parse(text: pl.Series, order: DateOrder) -> pl.Series:
     """Null where a cell is no time. If any has an offset, all are given in UTC."""
-    if order == "ymd":
-        plain = text.str.replace(" ", "T", literal=True)
-        quick = plain.str.to_datetime(_ISO, time_unit="us", strict=False, cache=False)
-        if quick.null_count() == text.null_count() and text.str.contains(r"^\d{4}").all():
+    if order == "ymd" and (iso := _ISO.fullmatch(str(text.first(ignore_nulls=True)))):
+        form = f"%Y-%m-%d{iso[1]}%H:%M:%S{'%.f' * bool(iso[2])}"
+        quick = text.str.to_datetime(form, time_unit="us", strict=False, cache=False)
+        if quick.null_count() == text.null_count():
             return quick
     parts = _split(text.str.strip_chars())
     hour, half, offset = pl.col("hour").cast(pl.Int64), pl.col("half"), pl.col("offset")

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
+import onnx
 import torch
 
 from latentwatch.batch import Batch, Floats
 from latentwatch.errors import LatentwatchError
+from latentwatch.history import Ints, Mask
 from latentwatch.manifest import Blend, Calibration, Conditioning, Manifest
 from latentwatch.model import Model
 from latentwatch.tables import as_table
@@ -79,31 +81,9 @@ def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None
         )
         graph = export.to_graph(module.cpu())
 
-    def revised(**changes: object) -> Model:
-        return export.to_model(graph, msgspec.structs.replace(model.manifest, **changes))
-
-    # From here on, every figure comes from the very function that will serve.
     model = export.to_model(graph, manifest)
     export.check(model, module, inputs[blocks.held_out])
-    held_out = np.zeros(len(inputs), bool)
-    held_out[blocks.held_out] = True
-    if blend:
-        model = revised(blend=(blend := weighed(model, rows, blocks, blocks.held_out)))
-        if trims:  # the network sees faults that a linear rule does not
-            faulty |= stand_out(rows, score_rows(model, rows).score, held_out)
-        kept = np.flatnonzero(held_out & ~faulty)
-        model = revised(
-            blend=msgspec.structs.replace(blend, persistence=persistence(model, rows, kept))
-        )
-    kept = rows.by_asset[(held_out & ~faulty)[rows.by_asset]]
-    scores = score_rows(model, rows).score
-    calibration = calibrate(scores[kept])
-    model = revised(
-        calibration=calibration,
-        threshold=calibration.threshold(recipe.false_alarm_rate),
-        median_score=max(float(np.median(scores[kept])), SMALLEST_THRESHOLD),
-        residual_scale=residual_scale(model, inputs[kept]),
-    )
+    model, faulty, scores, kept = _calibrated(model, graph, rows, inputs, blocks, faulty, trims)
     progress("Exporting and calibrating", 1)
 
     trimmed = as_periods(rows, faulty)
@@ -119,6 +99,43 @@ def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None
         by_block["permuted"] = model.score_batch(Batch(permuted, {}), 0, None).score
     by_block = {name: values for name, values in by_block.items() if len(values)}
     return Study(model, recipe, rows, notices, trimmed, trials, pca, chosen, grid, by_block)
+
+
+def _calibrated(
+    model: Model,
+    graph: onnx.ModelProto,
+    rows: Rows,
+    inputs: Floats,
+    blocks: Blocks,
+    faulty: Mask,
+    trims: bool,
+) -> tuple[Model, Mask, Floats, Ints]:
+    """The finished model, all the trimmed rows, every row's score, and the validation rows.
+
+    Each figure comes from the very function that will serve, so the model is sealed after each.
+    """
+
+    def revised(**changes: object) -> Model:
+        return export.to_model(graph, msgspec.structs.replace(model.manifest, **changes))
+
+    held_out = np.zeros(len(inputs), bool)
+    held_out[blocks.held_out] = True
+    if model.manifest.blend:
+        model = revised(blend=(blend := weighed(model, rows, blocks, blocks.held_out)))
+        if trims:  # the network sees faults that a linear rule does not
+            faulty = faulty | stand_out(rows, score_rows(model, rows).score, held_out)
+        factor = persistence(model, rows, np.flatnonzero(held_out & ~faulty))
+        model = revised(blend=msgspec.structs.replace(blend, persistence=factor))
+    kept = rows.by_asset[(held_out & ~faulty)[rows.by_asset]]
+    scores = score_rows(model, rows).score
+    calibration = calibrate(scores[kept])
+    model = revised(
+        calibration=calibration,
+        threshold=calibration.threshold(model.manifest.false_alarm_rate),
+        median_score=max(float(np.median(scores[kept])), SMALLEST_THRESHOLD),
+        residual_scale=residual_scale(model, inputs[kept]),
+    )
+    return model, faulty, scores, kept
 
 
 def _sweep(
