@@ -6,6 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import polars as pl
+
 from benchmarks.workload import plant
 from tests.rig import COMMAND
 
@@ -33,6 +35,9 @@ def main():
             with data.open("a") as file:
                 file.writelines([rows] * more)
             measure(f"`score`, {total} rows of CSV", "score", model, data, "-o", out)
+        data.unlink()
+        pl.concat([table.lazy()] * 100).sink_parquet(data := data.with_suffix(".parquet"))
+        measure("`score`, 10 million rows of Parquet", "score", model, data, "-o", out)
 
 
 if __name__ == "__main__":

@@ -128,15 +128,32 @@ def delays(service, seconds=8):
     return 1000 * np.quantile(found, [0.5, 0.99])
 
 
-def idle_share(pid, seconds=5):
+def cpu_seconds(service, action):
     def busy():
-        return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / os.sysconf(
-            "SC_CLK_TCK"
-        )
+        ticks = Path(f"/proc/{service.process.pid}/stat").read_text().split()[13:15]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
     before = busy()
-    time.sleep(seconds)
-    return (busy() - before) / seconds
+    action()
+    return busy() - before
+
+
+def bystanders(service):
+    """What an open dashboard costs, and how long the largest request keeps others waiting."""
+    service.client.send(plant(50_000, assets=1000))
+    redis, pulse = service.redis.client, service.key("pulse")
+    wait_for(lambda: service.drained()["drift"])
+    for _ in range(300):  # as many as the dashboard reads
+        redis.xadd(pulse, redis.xrevrange(pulse, count=1)[0][1])
+    paths = "/v1/status", "/v1/live", "/v1/incidents/open?limit=50", "/v1/incidents?limit=100"
+    share = cpu_seconds(service, lambda: [service.http.get(path) for path in paths * 20]) / (20 * 2)
+    huge = threading.Thread(target=service.post, args=("/v1/score", as_json(plant(16_000))))
+    huge.start()
+    waits = []
+    while huge.is_alive():
+        waits.append(rates.best_of(lambda: service.http.get("/healthz"), 1))
+    print(f"An open dashboard: {share:.1%} of a core.")
+    print(f"/healthz during a 15 MB request: at most {1000 * max(waits):.0f} ms.")
 
 
 def sweep(data):
@@ -183,13 +200,17 @@ def main():
         start = time.perf_counter()
         with rates.served(model) as service:
             wait_for(lambda: service.http.get("/readyz").is_success)
-            ready, idle = time.perf_counter() - start, idle_share(service.process.pid)
+            ready, idle = (
+                time.perf_counter() - start,
+                cpu_seconds(service, lambda: time.sleep(5)) / 5,
+            )
             median, worst = delays(service)
             waits, *plain_rates = http(service, model, options.seconds)
             streams(service, model)
             memory = resident_bytes(service.process.pid, "VmHWM")
         with rates.served(default) as service:
             with_history(service, options.seconds, plain_rates)
+            bystanders(service)
     print(f"\nOne connection, median: {waits[0]:.3f} ms; Mosec unbatched: {waits[1]:.3f} ms.")
     print(f"POST to event: median {median:.1f} ms, p99 {worst:.1f} ms.")
     print(f"Ready in {ready:.1f} s; idle at {idle:.1%} of a core; at most {memory / 1e6:.0f} MB.")

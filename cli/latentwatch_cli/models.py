@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument
 
 from latentwatch.errors import LatentwatchError
-from latentwatch_cli.options import AdminToken, DataDir, Device, Port, train_extra
+from latentwatch_cli.options import AdminToken, DataDir, Device, Port, setting, train_extra
 from latentwatch_cli.remote import Detector, Url, connect
 
 
@@ -39,12 +39,15 @@ def model(
 
 def retrain(
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Also write the model and its report here.")
+        Path | None,
+        setting("OUTPUT", "Also write the model and its report here.", "--output", "-o"),
     ] = None,
-    start: Annotated[str | None, Option("--from", metavar="TIME", help="Train from here.")] = None,
-    until: Annotated[str | None, Option(metavar="TIME", help="Train up to here.")] = None,
+    start: Annotated[
+        str | None, setting("FROM", "Train from here.", "--from", metavar="TIME")
+    ] = None,
+    until: Annotated[str | None, setting("UNTIL", "Train up to here.", metavar="TIME")] = None,
     exclude: Annotated[
-        list[str] | None, Option(metavar="TIME..TIME", help="A period that was not normal.")
+        list[str] | None, setting("EXCLUDE", "A period that was not normal.", metavar="TIME..TIME")
     ] = None,
     device: Device = "auto",
     url: Url = None,

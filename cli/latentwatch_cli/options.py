@@ -18,7 +18,8 @@ def setting(variable: str, meaning: str, *names: str, **details: Any) -> Any:
 
 Data = Annotated[list[Path], typer.Argument(help="CSV, xlsx, Parquet or JSON Lines; or a folder.")]
 DateOrder = Annotated[
-    Literal["dmy", "mdy", "ymd"] | None, typer.Option(help="For dates that could be read two ways.")
+    Literal["dmy", "mdy", "ymd"] | None,
+    setting("DATE_ORDER", "For dates that could be read two ways."),
 ]
 Device = Annotated[
     Literal["auto", "cuda", "cpu"], setting("DEVICE", "auto takes CUDA if it really loads.")

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from latentwatch.errors import LatentwatchError
 from latentwatch_cli.options import (
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Url = Annotated[str | None, setting("URL", "The service. Default: --port on this machine.")]
 Detector = Annotated[str | None, setting("DETECTOR", "Needed if several are served.")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
+AsJson = Annotated[bool, setting("JSON", "Print one JSON object a line.", "--json")]
 
 
 def connect(
@@ -71,10 +71,12 @@ def send(
 
 
 def tail(
-    last: Annotated[int, Option("--last", "-n", help="How many earlier events to show.")] = 10,
-    everything: Annotated[bool, Option("--all", help="Show all the earlier events.")] = False,
-    follow: Annotated[bool, Option(help="Wait for new events.")] = True,
-    incidents: Annotated[bool, Option("--incidents", help="Show incidents instead.")] = False,
+    last: Annotated[int, setting("LAST", "How many earlier events to show.", "--last", "-n")] = 10,
+    everything: Annotated[bool, setting("ALL", "Show all the earlier events.", "--all")] = False,
+    follow: Annotated[bool, setting("FOLLOW", "Wait for new events.")] = True,
+    incidents: Annotated[
+        bool, setting("INCIDENTS", "Show incidents instead.", "--incidents")
+    ] = False,
     as_json: AsJson = False,
     url: Url = None,
     port: Port = 8000,
@@ -97,7 +99,7 @@ def tail(
 def threshold(
     value: Annotated[float | None, Argument(help="The new threshold.")] = None,
     false_alarm_rate: Annotated[
-        float | None, Option(help="Set it to flag this share of normal records.")
+        float | None, setting("FALSE_ALARM_RATE", "Set it to flag this share of normal records.")
     ] = None,
     url: Url = None,
     port: Port = 8000,
@@ -139,7 +141,7 @@ def rules(
 
 def dead_letters(
     resend: Annotated[
-        bool, Option("--resend", help="Send again those that the active model can score.")
+        bool, setting("RESEND", "Send again those that the active model can score.", "--resend")
     ] = False,
     url: Url = None,
     port: Port = 8000,

@@ -134,7 +134,9 @@ def scalars(column: pl.Series) -> list[Scalar]:
     if column.dtype.is_integer() or column.dtype.is_float() or column.dtype == pl.Boolean:
         return column.to_list()
     if column.dtype == pl.Datetime:
-        column = column.dt.to_string("iso:strict")
+        column = column.dt.to_string(
+            "%FT%T%.f" + "%:z" * bool(getattr(column.dtype, "time_zone", None))
+        )
     column = as_text(column)
     too_long = (column.str.len_chars() > MAX_NAME_LENGTH).arg_true()
     if len(too_long):

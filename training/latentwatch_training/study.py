@@ -151,7 +151,13 @@ def _sweep(
     if grid and (layers := best_layers(grid, size)) != recipe.layers:
         recipe = replace(recipe, hidden=layers)
         trials = sweep_autoencoder(blocks, recipe, progress)
-    return recipe, trials, sweep_pca(blocks, recipe), grid
+    pca = sweep_pca(blocks, recipe)
+    swept = {
+        trial.point.bottleneck for trial in trials if trial.point.bottleneck < len(blocks.centre)
+    }
+    if lacking := swept - {trial.point.bottleneck for trial in pca}:
+        pca += sweep_pca(blocks, recipe, list(lacking))
+    return recipe, trials, sorted(pca, key=lambda trial: trial.point.bottleneck), grid
 
 
 def _use_cuda(recipe: Recipe) -> bool:

@@ -21,7 +21,7 @@ from latentwatch.reading.timing import Dates, find_dates, time_column
 from latentwatch.times import DateOrder
 
 SUFFIXES = (".csv", ".tsv", ".dat", ".parquet", ".xlsx", ".jsonl", ".ndjson", ".gz")  # in a folder
-PIECE_CELLS = 2_000_000
+PIECE_CELLS, PIECES_IN_A_READ = 2_000_000, 5
 
 _READ_ERRORS = (OSError, EOFError, ValueError, zlib.error, csv.Error, pl.exceptions.PolarsError)
 
@@ -177,8 +177,10 @@ def _files_at(path: Path) -> list[Path]:
 
 
 def _slices(table: pl.LazyFrame, rows: int) -> Iterator[pl.DataFrame]:
+    """Each read decodes whole row groups, so reads are long, and are cut again for scoring."""
     step = max(1, PIECE_CELLS // len(table.collect_schema()))
-    return (table.slice(start, step).collect() for start in range(0, rows, step))
+    for start in range(0, rows, PIECES_IN_A_READ * step):
+        yield from table.slice(start, PIECES_IN_A_READ * step).collect().iter_slices(step)
 
 
 def _sheet_as_text(source: IO[bytes], tally: Tally) -> IO[bytes]:
