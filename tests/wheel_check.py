@@ -23,7 +23,7 @@ def main():
         def run(*command):
             return subprocess.check_output(command, cwd=folder, text=True)
 
-        source = f"git+{ROOT.as_uri()}"
+        source = f"git+file://localhost{ROOT}"  # older pips want a host
         if not options.git:
             run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
             source = next(Path(folder).glob("*.whl")).as_uri()
