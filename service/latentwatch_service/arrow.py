@@ -3,11 +3,12 @@
 import struct
 from functools import lru_cache
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 from flatbuffers.table import Table
+from numpy.typing import NDArray
 
 from latentwatch.batch import Batch, Floats, screened
 from latentwatch.errors import LatentwatchError, TooLargeError
@@ -60,9 +61,8 @@ def write_scores(scores: Scores) -> bytes:
         return _write(table.insert_column(3, pl.Series("threshold", thresholds)))
     blank, starts = _blank_reply(len(scores))
     reply, flags = bytearray(blank), np.packbits(scores.is_anomaly, bitorder="little")
-    for start, column in zip(
-        starts, (scores.score, scores.reconstruction_error, flags, thresholds), strict=True
-    ):
+    columns: list[NDArray[Any]] = [scores.score, scores.reconstruction_error, flags, thresholds]
+    for start, column in zip(starts, columns, strict=True):
         reply[start : start + column.nbytes] = column.tobytes()
     return bytes(reply)
 
