@@ -97,8 +97,12 @@ class Service:
             [*prefix, *COMMAND, "serve", *arguments], stderr=self._log, env=os.environ | (env or {})
         )
         self.http = self.client = None
-        if wait:
-            self.connect()
+        try:
+            if wait:
+                self.connect()
+        except BaseException:
+            self.__exit__()
+            raise
 
     def connect(self):
         def listening():

@@ -15,6 +15,7 @@ from latentwatch_service import connection
 from latentwatch_service.config import Config
 from latentwatch_service.crew import Crew
 from latentwatch_service.detector import Detector
+from latentwatch_service.handover import wind_up
 from latentwatch_service.metrics import Meters
 from latentwatch_service.store import Store
 from latentwatch_service.webhook import Webhook
@@ -56,6 +57,7 @@ async def running(
         try:
             memory = await connection.check_server(redis)
             for detector in detectors:
+                await wind_up(detector, config.partitions)
                 await detector.enrol(config.partitions)
                 if webhook:
                     await detector.store.webhook_cursor()

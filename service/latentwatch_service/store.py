@@ -106,6 +106,9 @@ class Store:
         )
         return list(entries)
 
+    async def length(self, partition: int) -> int:
+        return int(await self._redis.xlen(self.keys.records(partition)))
+
     async def release(self, partition: int) -> None:
         await self._run("release", [self.keys.lease(partition)], self.replica)
 

@@ -10,6 +10,7 @@ import msgspec
 from latentwatch.redis_clients import REDIS_ERRORS
 from latentwatch_service.detector import Detector
 from latentwatch_service.entries import READ_BYTES, READ_RECORDS, Entry, Intake, read_entries
+from latentwatch_service.handover import hand_over
 from latentwatch_service.memory import Memory
 from latentwatch_service.metrics import Meters
 from latentwatch_service.pulse import Taker
@@ -48,18 +49,10 @@ class Worker:
                 self._ahead.cancel()
         await asyncio.wait([self._task])
         with contextlib.suppress(*REDIS_ERRORS):  # then the lease lapses by itself
-            await self._hand_over()
-
-    async def _hand_over(self) -> None:
-        """Leave a checkpoint, so that a drained stream is really empty, and free the lease."""
-        store, active, partition = self._detector.store, self._detector.active, self._partition
-        cursors = await store.claim(partition)
-        if cursors and cursors.saved != cursors.scored and not self._failures:
-            memory = await Memory.recall(self._detector, active, partition, cursors)
-            nothing = read_entries([], active.reader, partition, cursors.scored)
-            output = Output(checkpoint=memory.checkpoint(due=True))
-            await store.commit(nothing, output, active.settings.revision, self._budget)
-        await store.release(partition)
+            if self._failures:  # a replay would only fail again
+                await self._detector.store.release(self._partition)
+            else:
+                await hand_over(self._detector, self._detector.active, self._partition)
 
     async def _supervise(self) -> None:
         """Whatever goes wrong, drop what is in hand and start again from Redis's cursor."""

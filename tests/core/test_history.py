@@ -72,7 +72,8 @@ def test_the_stream_gives_the_offline_scores_across_a_kill_and_new_partitions(
             service.post("/v1/records", third[30:].write_json())
             service.drained()
             events = sorted(service.client.events(), key=lambda event: event["id"])
-        redis.client.delete(service.key("replicas"), service.key("lease:0"))  # spare the wait
+        redis.client.delete(service.key("replicas"))
+        redis.client.pexpire(service.key("lease:0"), 1500)  # spare most of the wait
     expected = everything.score(plant).score
     assert [event["score"] for event in events] == pytest.approx(
         expected[~np.isnan(expected)], 1e-4
