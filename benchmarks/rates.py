@@ -13,7 +13,7 @@ import polars as pl
 
 from benchmarks.load import LOAD_CORE, SERVER_CORE, peer_command, wrk
 from latentwatch import Client, Model
-from tests.rig import RedisServer, Service
+from tests.rig import RedisServer, Service, wait_for
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def drain(service, table, form, records, runs=3):
         return int(redis.hget(state, "records_scored") or 0)
 
     def once():
-        service.drained()
+        wait_for(lambda: not redis.xlen(service.key("records")))  # or it would replay them first
         redis.set(service.key("lease:0"), "benchmark")
         before = scored()
         fill(service, service.key("records"), table, form, records)

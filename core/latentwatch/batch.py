@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress
+from itertools import compress
 from typing import Annotated, Self, cast
 
 import msgspec
@@ -39,16 +39,13 @@ class Batch:
     def concatenate(cls, batches: Sequence[Self]) -> Self:
         if len(batches) == 1:
             return batches[0]
-        rejected: dict[int, str] = {}
-        start = 0
+        meta: dict[str, list[Scalar]] = {key: [] for key in batches[0].meta}
+        rejected, start = dict[int, str](), 0
         for batch in batches:
-            for row, reason in batch.rejected.items():
-                rejected[start + row] = reason
-            start += len(batch.values)
-        meta = {
-            key: list(chain.from_iterable([batch.meta[key] for batch in batches]))
-            for key in batches[0].meta
-        }
+            for key, column in meta.items():
+                column += batch.meta[key]
+            rejected |= {start + row: reason for row, reason in batch.rejected.items()}
+            start += len(batch)
         values = np.concatenate([batch.values for batch in batches])
         return cls(values, meta, rejected, all(batch.is_complete for batch in batches))
 

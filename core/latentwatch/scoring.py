@@ -56,6 +56,7 @@ class Scorer:
         reach[[sensors.index(name) for name in manifest.conditioning.counters]] = np.inf
         reach = np.minimum(reach, np.finfo(np.float32).max)
         self._lowest, self._highest = graph.centre - reach, graph.centre + reach
+        self._common_range = self._lowest.max(), self._highest.min()
         ranges = [manifest.context.get(name, (-np.inf, np.inf)) for name in sensors]
         self._ranges = np.array(ranges).T if manifest.context else None
         if self._blend:
@@ -76,7 +77,7 @@ class Scorer:
         what NaN and infinity do differs by device, nor the history.
         """
         values = batch.values
-        clean = ((values > self._lowest) & (values < self._highest)).all() and not batch.rejected
+        clean = not batch.rejected and self._is_sound(values)
         if clean and whence is None and len(values):
             part = self._score_part(values, slice(None), None, clean)
             return part.score, part.terms[0], [part]
@@ -93,6 +94,13 @@ class Scorer:
         for part in parts:
             score[part.rows], error[part.rows] = part.score, part.terms[0]
         return score, error, parts
+
+    def _is_sound(self, values: Floats) -> bool:
+        """Whether no reading is missing or broken. The range that all share nearly always tells."""
+        low, high = self._common_range
+        if values.min(initial=high) > low and values.max(initial=low) < high:
+            return True
+        return bool(((values > self._lowest) & (values < self._highest)).all())
 
     def _by_history(self, rows: Ints, whence: Whence | None) -> list[tuple[Ints, Past | None]]:
         """The rows that have no history, and the others sorted by asset."""
@@ -112,7 +120,7 @@ class Scorer:
         return groups
 
     def _score_part(
-        self, values: Floats, rows: Ints | slice, past: Past | None, clean: object
+        self, values: Floats, rows: Ints | slice, past: Past | None, clean: bool
     ) -> Part:
         inputs = values if self._conditioner.idle else self._conditioner.apply(values, past)[0]
         if self._ranges is not None:  # context explains the others; it is no fault itself

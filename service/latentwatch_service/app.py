@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from latentwatch.errors import LatentwatchError
 from latentwatch.redis_clients import REDIS_ERRORS
 from latentwatch_service.entries import MAX_BODY_BYTES
-from latentwatch_service.front import as_refusal
+from latentwatch_service.replies import refusal
 from latentwatch_service.routes import admin, models, monitoring, output, records
 from latentwatch_service.service import Service
 
@@ -52,8 +52,8 @@ def create_app(service: Service) -> FastAPI:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    refusal = as_refusal(error)
-    return JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+    status, content, fields = refusal(error)
+    return Response(content, status, {name.decode(): value.decode() for name, value in fields})
 
 
 async def _refuse_invalid(request: Request, error: Any) -> Response:

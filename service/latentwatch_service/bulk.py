@@ -1,10 +1,13 @@
-"""The two routes that carry records: `/v1/records` and `/v1/score`."""
+"""The two routes that carry records: `/v1/records` and `/v1/score`.
+
+One clean record, the commonest request, gets no batch of its own: it is decoded, and joins the
+others that arrive with it.
+"""
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -13,17 +16,24 @@ from latentwatch.append import Idempotency
 from latentwatch.batch import Batch
 from latentwatch.history import History
 from latentwatch.model import Scores
-from latentwatch.redis_clients import REDIS_ERRORS
 from latentwatch_service.bodies import ARROW, read_body
 from latentwatch_service.gather import Gatherer
 from latentwatch_service.guard import Headers
+from latentwatch_service.replies import (
+    ARROW_FIELDS,
+    REFUSALS,
+    RETRY_SOON,
+    Json,
+    Reply,
+    encode,
+    listed,
+    verdicts,
+)
 from latentwatch_service.service import Served
 from latentwatch_service.store import Receipt
 
-Reply = tuple[int, dict[str, Any] | bytes]  # JSON, or else Arrow
-
+SMALL_VALUES = 10_000  # with more, sharing a run of the model gains nothing
 LARGE_VALUES = 500_000  # more are scored in a thread, so that other requests go on
-RETRY_SOON = {"Retry-After": "1"}
 
 
 class Bulk:
@@ -33,159 +43,121 @@ class Bulk:
         self.active = served.detector.active
         self._detector, self._meters = served.detector, served.meters
         self._max_backlog = max_backlog
-        self._storing = Gatherer(self._store_together)
-        self._lone_records: list[Any] = []
-        self._answers: list[Callable[[object | None], None]] = []
-        self._scoring = Gatherer(self._score_together)
+        self._storing, self._scoring = Gatherer(self._store_batches), Gatherer(self._score_batches)
+        self._storing_lone = Gatherer(self._store_lone_records)
+        self._scoring_lone = Gatherer(self._score_lone_records)
 
-    async def records(self, body: bytes, headers: Headers) -> Reply:
+    def store(self, body: bytes, headers: Headers) -> asyncio.Future[Reply]:
+        key = headers.get(b"idempotency-key")
+        if not key and (record := self.active.reader.decode_one(body)):
+            return self._storing_lone.submit(record)
+        return asyncio.create_task(self._store_body(body, key))
+
+    def score(self, body: bytes, headers: Headers) -> asyncio.Future[Reply]:
+        if record := self.active.reader.decode_one(body):
+            return self._scoring_lone.submit(record)
+        return asyncio.create_task(self._score_body(body))
+
+    async def _store_body(self, body: bytes, key: bytes | None) -> Reply:
         batch = await read_body(body, self.active.reader)
-        usable = batch.usable()
-        reply = {"accepted": len(usable), "rejected": _listed(batch.rejected)}
-        if usable:
-            try:
-                receipt = await self._store(usable, body, headers.get(b"idempotency-key"))
-                _check(receipt)
-            except (HTTPException, *REDIS_ERRORS):
-                self._meters.counts["requests_refused"] += 1
-                raise
-            self._meters.counts["records_accepted"] += len(usable)
-            if receipt.paused_by:
-                reply["paused_by"] = receipt.paused_by
-        return self._conclude(202, reply, batch)
+        usable, paused = batch.usable(), {}
+        if usable and key:
+            once = Idempotency(key, hashlib.sha256(body).hexdigest()[:32])
+            paused = await self._append(usable, requests=1, once=once)
+        elif usable:
+            paused = await self._storing.submit(usable)
+        return self._conclude(202, {"accepted": len(usable), "rejected": (), **paused}, batch)
 
-    async def score(self, body: bytes, headers: Headers) -> Reply:
-        batch = await read_body(body, self.active.reader)
-        if not body.startswith(ARROW):
-            if batch.values.size < LARGE_VALUES:
-                return self._conclude(200, await self._scoring.submit(batch), batch)
-            return self._conclude(200, (await self._score_together([batch]))[0], batch)
-        from latentwatch_service.arrow import write_scores
+    async def _store_batches(self, batches: Sequence[Batch]) -> list[Json]:
+        return [await self._append(Batch.concatenate(batches), len(batches))] * len(batches)
 
-        scores = await self._scores([batch])
-        self._meters.counts["records_rejected"] += len(batch.rejected)
-        self._meters.count_missing(scores.missing)
-        return 200, write_scores(scores)
+    async def _store_lone_records(self, records: Sequence[Any]) -> list[Reply]:
+        paused = await self._append(self.active.reader.batch_of(records), len(records))
+        return [Reply(202, encode({"accepted": 1, "rejected": (), **paused}))] * len(records)
 
-    def score_alone(self, body: bytes, answer: Callable[[object | None], None]) -> bool:
-        """If this is one clean record, `answer` gets the reply soon, or None after a failure."""
-        record = self.active.reader.decode_one(body)
-        if record is None:
-            return False
-        if not self._lone_records:
-            asyncio.get_running_loop().call_soon(self._answer_lone_records)
-        self._lone_records.append(record)
-        self._answers.append(answer)
-        return True
-
-    def _answer_lone_records(self) -> None:
-        records, answers, self._lone_records, self._answers = (
-            self._lone_records,
-            self._answers,
-            [],
-            [],
-        )
-        replies: Sequence[object | None] = [None] * len(records)
-        try:
-            with self._meters.inference(len(records)):
-                scores = self.active.model.score_batch(
-                    self.active.reader.batch_of(records), self.active.threshold, None
-                )
-            self._meters.counts["records_answered"] += len(records)
-            replies = _replies(scores, [1] * len(records))
-        finally:
-            for answer, reply in zip(answers, replies, strict=True):
-                answer(reply)
-
-    def _conclude(self, status: int, reply: dict[str, Any], batch: Batch) -> Reply:
-        if missing := batch.missing(self.active.model.sensors):
-            reply["missing"] = [{"index": row, "sensors": names} for row, names in missing.items()]
-            if status == 200:  # those that are stored are counted when they are scored
-                self._meters.count_missing(missing)
-        if not batch.rejected:
-            return status, reply
-        self._meters.counts["records_rejected"] += len(batch.rejected)
-        if len(batch.rejected) < len(batch):
-            return status, reply
-        return 422, {"detail": f"no record is usable: {batch.rejected[0]}", **reply}
-
-    async def _store(self, batch: Batch, body: bytes, key: bytes | None) -> Receipt:
-        if not key:
-            return await self._storing.submit(batch)
-        return await self._ingest(batch, Idempotency(key, hashlib.sha256(body).hexdigest()[:32]))
-
-    async def _store_together(self, batches: Sequence[Batch]) -> list[Receipt]:
-        return [await self._ingest(Batch.concatenate(batches))] * len(batches)
-
-    async def _ingest(self, batch: Batch, once: Idempotency | None = None) -> Receipt:
+    async def _append(self, batch: Batch, requests: int, once: Idempotency | None = None) -> Json:
+        """Returns what the replies must add: the group that holds up scoring, if one does."""
         detector, sensors = self._detector, self.active.model.sensors
-        while True:
-            partitions = detector.active.settings.partitions
-            receipt = await detector.store.append(
-                batch, sensors, partitions, self._max_backlog, once
-            )
-            if receipt.outcome != "repartitioned":
-                return receipt
-            await detector.refresh()
+        try:
+            while True:
+                partitions = detector.active.settings.partitions
+                receipt = await detector.store.append(
+                    batch, sensors, partitions, self._max_backlog, once
+                )
+                if receipt.outcome != "repartitioned":
+                    break
+                await detector.refresh()
+            _check(receipt)
+        except REFUSALS:
+            self._meters.counts["requests_refused"] += requests
+            raise
+        self._meters.counts["records_accepted"] += len(batch)
+        return {"paused_by": receipt.paused_by} if receipt.paused_by else {}
 
-    async def _scores(self, batches: Sequence[Batch]) -> Scores:
-        whole, history = Batch.concatenate(batches), None
-        model, threshold = self.active.model, self.active.threshold
+    async def _score_body(self, body: bytes) -> Reply:
+        batch = await read_body(body, self.active.reader)
+        self._meters.count_missing(batch.missing(self.active.model.sensors))
+        if body.startswith(ARROW):
+            from latentwatch_service.arrow import write_scores
+
+            self._meters.counts["records_rejected"] += len(batch.rejected)
+            return Reply(200, write_scores(await self._score_apart([batch])), ARROW_FIELDS)
+        if batch.values.size < SMALL_VALUES:
+            return self._conclude(200, await self._scoring.submit(batch), batch)
+        return self._conclude(200, (await self._score_batches([batch]))[0], batch)
+
+    async def _score_batches(self, batches: Sequence[Batch]) -> list[Json]:
+        return verdicts(await self._score_apart(batches), list(map(len, batches)))
+
+    async def _score_lone_records(self, records: Sequence[Any]) -> list[Reply]:
+        scores = await self._score(self.active.reader.batch_of(records), None)
+        return [Reply(200, encode(own)) for own in verdicts(scores, [1] * len(records))]
+
+    async def _score_apart(self, batches: Sequence[Batch]) -> Scores:
+        """Each batch has only its own history."""
+        whole, model = Batch.concatenate(batches), self.active.model
         fleet = model.manifest.conditioning.fleet
         if model.scorer.has_history and (assets := _assets_apart(batches, fleet)):
-            whole, history = replace(whole, meta={**whole.meta, "asset": assets}), History()
-        with self._meters.inference(len(whole)):
-            if whole.values.size < LARGE_VALUES:
-                scores = model.score_batch(whole, threshold, history)
+            whole = replace(whole, meta={**whole.meta, "asset": assets})
+            return await self._score(whole, History())
+        return await self._score(whole, None)
+
+    async def _score(self, batch: Batch, history: History | None) -> Scores:
+        model, threshold = self.active.model, self.active.threshold
+        with self._meters.inference(len(batch)):
+            if batch.values.size < LARGE_VALUES:
+                scores = model.score_batch(batch, threshold, history)
             else:
-                scores = await asyncio.to_thread(model.score_batch, whole, threshold, history)
-        self._meters.counts["records_answered"] += len(whole) - len(whole.rejected)
+                scores = await asyncio.to_thread(model.score_batch, batch, threshold, history)
+        self._meters.counts["records_answered"] += len(batch) - len(batch.rejected)
         return scores
 
-    async def _score_together(self, batches: Sequence[Batch]) -> list[dict[str, Any]]:
-        replies = _replies(await self._scores(batches), list(map(len, batches)))
-        for reply, batch in zip(replies, batches, strict=True):
-            for row in batch.rejected:
-                reply["is_anomaly"][row] = None
-            reply["rejected"] = _listed(batch.rejected)
-        return replies
-
-
-def _replies(scores: Scores, counts: Sequence[int]) -> list[dict[str, Any]]:
-    """A reply for each request. NaN becomes null in JSON."""
-    score, error = scores.score.tolist(), scores.reconstruction_error.tolist()
-    is_anomaly, threshold = scores.is_anomaly.tolist(), scores.threshold
-    return [
-        {
-            "threshold": threshold,
-            "score": score[start:stop],
-            "reconstruction_error": error[start:stop],
-            "is_anomaly": is_anomaly[start:stop],
-            "rejected": (),
-        }
-        for start, stop in pairwise(accumulate(counts, initial=0))
-    ]
+    def _conclude(self, status: int, reply: Json, batch: Batch) -> Reply:
+        if missing := batch.missing(self.active.model.sensors):
+            reply["missing"] = [{"index": row, "sensors": names} for row, names in missing.items()]
+        if batch.rejected:
+            self._meters.counts["records_rejected"] += len(batch.rejected)
+            reply["rejected"] = listed(batch.rejected)
+            if len(batch.rejected) == len(batch):
+                status, reply["detail"] = 422, f"no record is usable: {batch.rejected[0]}"
+        return Reply(status, encode(reply))
 
 
 def _assets_apart(batches: Sequence[Batch], fleet: bool) -> list[str] | None:
-    """A request has only its own history, so its assets get names of their own.
+    """The assets, under names that no two batches share.
 
-    None if no asset comes twice, for then no record has any history.
+    None if no asset comes twice in a batch, for then no record has any history.
     """
-    if all(len(batch.values) == 1 for batch in batches):
-        return None
     assets = [batch.assets() for batch in batches]
     if all(len(set(own)) == len(own) for own in assets):
         return None
+    if len(assets) == 1:
+        return assets[0]
     return [
         f"{number} {asset}" if asset or not fleet else ""
         for number, own in enumerate(assets)
         for asset in own
     ]
-
-
-def _listed(rejected: Mapping[int, str]) -> list[dict[str, object]]:
-    return [{"index": row, "reason": rejected[row]} for row in sorted(rejected)] if rejected else []
 
 
 def _check(receipt: Receipt) -> None:

@@ -4,34 +4,33 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
-from latentwatch.batch import Batch
-
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Gatherer(Generic[Result]):
+class Gatherer(Generic[Item, Result]):
     """Nothing waits on a timer: a round takes whatever gathered during the one before."""
 
-    def __init__(self, work: Callable[[Sequence[Batch]], Awaitable[Sequence[Result]]]) -> None:
+    def __init__(self, work: Callable[[Sequence[Item]], Awaitable[Sequence[Result]]]) -> None:
         self._work = work
-        self._batches: list[Batch] = []
+        self._loop = asyncio.get_running_loop()
+        self._items: list[Item] = []
         self._futures: list[asyncio.Future[Result]] = []
         self._task: asyncio.Task[None] | None = None
 
-    def submit(self, batch: Batch) -> asyncio.Future[Result]:
-        loop = asyncio.get_running_loop()
-        self._batches.append(batch)
-        self._futures.append(future := loop.create_future())
+    def submit(self, item: Item) -> asyncio.Future[Result]:
+        self._items.append(item)
+        self._futures.append(future := self._loop.create_future())
         if self._task is None:
-            self._task = loop.create_task(self._drain())
+            self._task = self._loop.create_task(self._drain())
         return future
 
     async def _drain(self) -> None:
-        while self._batches:
-            batches, futures = self._batches, self._futures
-            self._batches, self._futures = [], []
+        while self._items:
+            items, futures = self._items, self._futures
+            self._items, self._futures = [], []
             try:
-                for future, result in zip(futures, await self._work(batches), strict=True):
+                for future, result in zip(futures, await self._work(items), strict=True):
                     if not future.done():
                         future.set_result(result)
             except Exception as error:

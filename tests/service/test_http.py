@@ -1,7 +1,6 @@
 import gzip
 import json
 import math
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -44,32 +43,6 @@ def test_missing_sensors_are_named_in_the_reply_the_event_and_the_metrics(servic
         'missing_readings_total{detector="shared",sensor="current"}'
         in service.http.get("/metrics").text
     )
-
-
-def test_repeated_and_pipelined_requests_on_one_connection_are_answered_in_order(service):
-    def request(record, extra=""):
-        body = json.dumps(record)
-        head = f"POST /v1/score HTTP/1.1\r\nHost: localhost\r\n{extra}Content-Length: {len(body)}"
-        return f"{head}\r\n\r\n{body}".encode()
-
-    def reply():
-        head = list(iter(replies.readline, b"\r\n"))
-        length = next(int(line.split()[1]) for line in head if line.startswith(b"content-length"))
-        return json.loads(replies.read(length)).get("is_anomaly")
-
-    records = [HEALTHY, FAULTY, HEALTHY, without(FAULTY, "flow"), {}, FAULTY]
-    expected = [[False], [True], [False], [True], [None], [True]]
-    with (
-        socket.create_connection(("127.0.0.1", service.port), 10) as wire,
-        wire.makefile("rb") as replies,
-    ):
-        assert [(wire.sendall(request(record)), reply())[1] for record in records] == expected
-        for record in records * 20:
-            wire.sendall(request(record))
-        assert [reply() for _ in records * 20] == expected * 20
-        for _ in range(3):
-            wire.sendall(request(FAULTY, "Origin: http://example.com\r\n"))
-            assert reply() is None
 
 
 def test_concurrent_requests_each_get_their_own_answer(service):

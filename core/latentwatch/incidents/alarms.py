@@ -1,11 +1,23 @@
 """The rule for anomalies: on-delay, off-delay, deadband and re-alarm, one record at a time."""
 
+import numpy as np
+
 from latentwatch.blame import SensorShare
+from latentwatch.history import Ints, Mask, Runs
 from latentwatch.incidents.entries import Episode, Rules, State
 
 SETTLING = 10  # records after an alarm, in which a fault may still grow and spread
 PEAK_KEPT = 0.995  # of the recent peak, with each record
 CLEAR_LEAD = 0.5  # of the blame
+
+
+def streaks(flags: Mask, runs: Runs, rules: Rules) -> Ints:
+    """Where flags in a row begin that open an incident, or that may go on in the next batch."""
+    places = np.flatnonzero(flags)
+    begins = np.flatnonzero((np.diff(places, prepend=-2) > 1) | runs.is_first[places])
+    starts, lengths = places[begins], np.diff(begins, append=len(places))
+    matters: Mask = (lengths >= rules.on_delay) | (starts + lengths > runs.lasts[runs.run[starts]])
+    return starts[matters]
 
 
 def flagged(episode: Episode, score: float, top: list[SensorShare], rules: Rules) -> State | None:

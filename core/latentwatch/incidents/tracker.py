@@ -130,26 +130,28 @@ class Tracker:
     def _anomalies(self, seen: _Seen, tops: Mapping[int, list[SensorShare]]) -> Iterator[_Change]:
         if not tops and not self.episodes:
             return
-        rows, runs, rules = seen.rows, seen.runs, self._rules
-        flags = seen.scores.is_anomaly[rows]
-        follows_flag = np.append(False, flags[:-1]) & ~runs.is_first
-        may_open = flags if rules.on_delay == 1 else flags & follows_flag
-        # A lone flag ends with the next record. From two in a row on, every record may matter.
-        latest = np.maximum.accumulate(np.where(may_open, np.arange(len(rows)), -1))
-        busy = latest >= runs.firsts[runs.run]
-        chosen = rows[flags | follows_flag | busy | self._holding(runs, "anomaly")]
-        for row, score in zip(chosen.tolist(), seen.scores.score[chosen].tolist(), strict=True):
-            episode = self.episodes.get(seen.assets[row], _NONE).get("anomaly")
-            if row in tops:
-                episode = episode or self._begin(seen, row, "anomaly")
-                episode.ended = float(seen.seconds[row])
-                if state := alarms.flagged(episode, score, tops[row], rules):
-                    yield self._change(seen, row, episode, state, tops[row])
-            elif episode and alarms.unflagged(episode, score, self._threshold, rules):
-                if episode.entries:
-                    yield self._change(seen, row, episode, "closed")
-                else:
-                    self._end(seen.assets[row], episode)
+        rows, runs, place = seen.rows, seen.runs, -1
+        held = runs.firsts[self._counts("anomaly")[runs.slots] > 0]
+        starts = np.union1d(held, alarms.streaks(seen.scores.is_anomaly[rows], runs, self._rules))
+        for start, last in zip(starts.tolist(), runs.lasts[runs.run[starts]].tolist(), strict=True):
+            if start <= place:
+                continue  # it is part of an episode that began earlier
+            asset = seen.assets[rows.item(start)]
+            episode = self.episodes.get(asset, _NONE).get("anomaly")
+            episode = episode or self._begin(seen, rows.item(start), "anomaly")
+            for place in range(start, last + 1):
+                row = rows.item(place)
+                score = seen.scores.score.item(row)
+                if row in tops:
+                    episode.ended = seen.seconds.item(row)
+                    if state := alarms.flagged(episode, score, tops[row], self._rules):
+                        yield self._change(seen, row, episode, state, tops[row])
+                elif alarms.unflagged(episode, score, self._threshold, self._rules):
+                    if episode.entries:
+                        yield self._change(seen, row, episode, "closed")
+                    else:
+                        self._end(asset, episode)
+                    break
 
     def _sensors(self, seen: _Seen) -> Iterator[_Change]:
         array, names, prefix = self.history.array, self._model.sensors, self._prefix
