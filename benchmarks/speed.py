@@ -66,7 +66,7 @@ def http(service, model, seconds):
 
 def streams(service, model):
     table, peers = plant(1000), {}
-    for form, records, required in (("JSON", 150_000, 1.7), ("pairs", 60_000, 1.2)):
+    for form, records, required in (("JSON", 400_000, 1.7), ("pairs", 120_000, 1.2)):
         peers[form] = rates.peer_drain(service, model, table, form, records)
         show(
             f"Drain a stream of {form}",

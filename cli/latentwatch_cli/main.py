@@ -36,6 +36,9 @@ for command in (
 
 
 def main() -> None:
+    # glibc keeps freed memory up to twice the largest block that it has seen freed. After this
+    # one, a batch reuses the last one's pages, where it would fault new ones in.
+    bytes(24 * 2**20)
     try:
         app()
     except LatentwatchError as error:

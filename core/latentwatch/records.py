@@ -145,7 +145,7 @@ class RecordReader:
         packed = b"".join(starmap(self._packed.pack, rows))
         values = np.ndarray(
             (len(items), len(self.sensors)), float, packed, 0, (self._packed.size, 8)
-        ).copy()
+        )
         meta: dict[str, Sequence[Scalar]] = {}
         for key, place, next_best in self._meta:
             meta[key] = column = list(map(picker(place), items))

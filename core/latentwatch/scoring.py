@@ -76,7 +76,7 @@ class Scorer:
         Rejected records get NaN and broken ones `BROKEN_SCORE`. Neither reaches the graph, where
         what NaN and infinity do differs by device, nor the history.
         """
-        values = batch.values
+        values = np.ascontiguousarray(batch.values)
         clean = not batch.rejected and self._is_sound(values)
         if clean and whence is None and len(values):
             part = self._score_part(values, slice(None), None, clean)

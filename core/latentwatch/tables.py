@@ -78,10 +78,10 @@ def require_columns(table: pl.DataFrame, names: Iterable[str]) -> None:
 def readings(table: pl.DataFrame, sensors: Sequence[str]) -> Floats:
     """The sensors of a table as a matrix. A cell that holds no number is NaN."""
     require_columns(table, sensors)
-    part = table.select(pl.nth([table.get_column_index(sensor) for sensor in sensors]))
-    if any(not kind.is_numeric() for kind in part.dtypes):
+    part = table[list(sensors)]
+    if set(part.dtypes) != {pl.Float64()}:
         part = pl.DataFrame([numbers(column)[0] for column in part])
-    return part.cast(pl.Float64).to_numpy(order="c")
+    return part.to_numpy(order="c")
 
 
 def meta_columns(table: pl.DataFrame, columns: Columns) -> dict[str, pl.Series]:
@@ -156,7 +156,16 @@ def _from_pandas(frame: Any) -> pl.DataFrame:
     if frame.columns.has_duplicates:
         twice = [str(name) for name in frame.columns[frame.columns.duplicated()]]
         raise LatentwatchError(f"the frame has two columns named {listing(twice)}; rename one")
-    return pl.DataFrame([_from_pandas_column(str(name), cells) for name, cells in frame.items()])
+    floats = frame.select_dtypes(np.float64)  # at once: each look costs 0.1 ms
+    arrays = dict(zip(floats.columns, floats.to_numpy().T, strict=True))
+    return pl.DataFrame(
+        [
+            pl.Series(str(name), arrays[name])
+            if name in arrays
+            else _from_pandas_column(str(name), frame[name])
+            for name in frame.columns
+        ]
+    )
 
 
 def _from_pandas_column(name: str, column: Any) -> pl.Series:

@@ -5,7 +5,9 @@ import gzip
 import io
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from typing import IO, cast
@@ -46,11 +48,20 @@ class Reader:
 
     def read(self, paths: Sequence[Path]) -> pl.DataFrame:
         """The whole table. What was decided or passed over is logged as warnings."""
-        table = pl.concat(self.pieces(paths), how="diagonal_relaxed")
+        table = pl.concat(self._pieces(paths), how="diagonal_relaxed")
         self.tally.log()
         return table
 
     def pieces(self, paths: Sequence[Path]) -> Iterator[pl.DataFrame]:
+        """Each piece is read while the caller works on the one before."""
+        pieces = self._pieces(paths)
+        with closing(pieces), ThreadPoolExecutor(1) as thread:
+            coming = thread.submit(next, pieces, None)
+            while (piece := coming.result()) is not None:
+                coming = thread.submit(next, pieces, None)
+                yield piece
+
+    def _pieces(self, paths: Sequence[Path]) -> Generator[pl.DataFrame]:
         files, first_columns = [file for path in paths for file in _files_at(path)], None
         for number, file in enumerate(files):
             rows = 0
@@ -124,7 +135,7 @@ class Reader:
             pieces = raw(Tally())
             next(pieces)
         shaped = (self._tidied(piece, orders) for piece in chain([first], pieces))
-        long = long_columns(first, [*self._names, time_column(first) or first.columns[0]])
+        long = long_columns(first, self._names)
         if long is None or long[1] in self._columns.sensors:
             yield from shaped
             return

@@ -5,7 +5,7 @@ import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -14,6 +14,7 @@ from latentwatch.errors import LatentwatchError
 from latentwatch.times import CLOCK, MOMENT
 
 SAMPLE_ROWS, SAMPLE_CELLS = 300, 2000
+PLAIN_ROWS = 8  # enough to pass any rows of units under a header that is known
 SEPARATORS = ";\t|, "  # the comma comes late, since it is also a decimal mark
 
 _NUMBER = re.compile(
@@ -35,7 +36,10 @@ class Layout:
     fractional: list[str]  # those of them that cannot be identifiers
 
 
-def find_layout(head: str) -> Layout:
+def find_layout(head: str, sensors: Collection[str]) -> Layout:
+    first_lines = head.split("\n", PLAIN_ROWS)[:PLAIN_ROWS]
+    if sensors and '"' not in head and set(sensors) <= set(first_lines[0].split(",")):
+        head = "\n".join(first_lines)  # no number can hold a comma, so more rows tell nothing
     separator, lines, rows = _best_split(head)
     width = Counter(len(row) for row in rows if any(row)).most_common(1)[0][0]
     first = _first_data_row(rows, width)

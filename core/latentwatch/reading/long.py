@@ -8,6 +8,7 @@ import polars as pl
 from latentwatch.cells import numbers
 from latentwatch.errors import LatentwatchError
 from latentwatch.reading.tally import Tally
+from latentwatch.reading.timing import time_column
 from latentwatch.times import read_times
 
 MAX_TAGS = 5000
@@ -27,11 +28,8 @@ def long_columns(table: pl.DataFrame, known: list[str]) -> tuple[str, str] | Non
     tag, value = (next(filter(name.fullmatch, table.columns), None) for name in (_TAG, _VALUE))
     if not (tag and value):
         return None
-    others = (
-        x
-        for x in table.head(200)
-        if x.name not in (tag, value, *known) and not _ASIDE.search(x.name)
-    )
+    known = [*known, tag, value, time_column(table) or table.columns[0]]
+    others = (x for x in table.head(200) if x.name not in known and not _ASIDE.search(x.name))
     return None if any(numbers(column)[0].is_finite().any() for column in others) else (tag, value)
 
 

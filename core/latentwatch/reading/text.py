@@ -40,7 +40,7 @@ def read_text(
         for piece in _pieces(text):
             yield pl.read_ndjson(piece.encode(), infer_schema_length=None)
     else:
-        layout = find_layout(head)
+        layout = find_layout(head, sensors)
         tally.layout = {"separator": layout.separator, "header_line": layout.header_line}
         tally.layout["decimal_comma"] = "," in layout.decimal_marks.values()
         above = [text.readline() for _ in range(layout.lines_before_data)]

@@ -14,6 +14,7 @@ TIME_NAMES = ("time", "timestamp", "datetime", "date_time", "date time", "date",
 
 _CLOCK_NAME = re.compile(r"(?i)time|uhrzeit|zeit|heure|hora|ora|tijd")
 _FULL_YEAR = r"^\d{4}\D|^\w+\W+\w+\W+(\d\d|\d{4})(\D|$)|^[A-Za-z]"  # unlike the version 1.2.3
+_WITH_CLOCK = r"(?i)\d[t ]+\d+[:.]\d"
 _SUMMARY = r"(?i)^(grand )?(totals?|sum|mean|average|avg|min(imum)?|max(imum)?)\W*$"
 _ORDERS = {"dmy": "day, month, year", "mdy": "month, day, year", "ymd": "year, month, day"}
 
@@ -65,32 +66,33 @@ def time_column(table: pl.DataFrame) -> str | None:
 
 def find_dates(table: pl.DataFrame, given: Collection[str], others: Collection[str]) -> list[Dates]:
     """The `given` columns that hold dates, or else the time column; none of the `others`."""
-    text = table.head(200).select(pl.selectors.string())
-
-    def mostly(pattern: str) -> list[str]:
-        shares = text.select(pl.all().str.contains(pattern).mean()).to_dicts() or [{}]
-        return [name for name, share in shares[0].items() if (share or 0) > 0.8]
-
-    clocks, timed, plausible = mostly(CLOCK), mostly(r"(?i)\d[t ]+\d+[:.]\d"), mostly(_FULL_YEAR)
+    text = {x.name: x.drop_nulls().to_list() for x in table.head(200) if x.dtype == pl.String}
+    clocks = [name for name, cells in text.items() if _mostly(CLOCK, cells)]
     dated = [
-        x
-        for x in mostly(MOMENT)
-        if x in plausible and x.lower() not in ("asset", "id") and x not in others
+        name
+        for name, cells in text.items()
+        if name.lower() not in ("asset", "id") and name not in others
+        if _mostly(MOMENT, cells) and _mostly(_FULL_YEAR, cells)
     ]
     wanted = [name for name in given if name in table] or _named(table)[:1]
     wanted = [name for name in wanted if name not in clocks or dated[:1] == [name]] or dated[:1]
 
     def clock_of(name: str) -> str | None:
         after = table.columns[table.get_column_index(name) + 1 :][:1]
-        repeats = text[name].n_unique() < len(text)
+        repeats = len(set(text[name])) < len(text[name])
         fitting = (
             x
             for x in clocks
             if x != name and (_CLOCK_NAME.fullmatch(x) or (repeats and [x] == after))
         )
-        return None if name in timed else next(fitting, None)
+        return None if _mostly(_WITH_CLOCK, text[name]) else next(fitting, None)
 
     return [Dates(name, clock_of(name)) for name in wanted if name in dated]
+
+
+def _mostly(pattern: str, cells: list[str]) -> bool:
+    sample = cells[:: len(cells) // 30 + 1]
+    return sum(map(bool, map(re.compile(pattern).search, sample))) > 0.8 * len(sample)
 
 
 def _named(table: pl.DataFrame) -> list[str]:
