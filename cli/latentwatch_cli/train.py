@@ -87,12 +87,12 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Learn what normal records look like, and write the model, with a report beside it."""
-    from latentwatch.reading import Reader
     from latentwatch_training.recipe import Recipe
 
     check_output(output, *data)
     recipe = Recipe(
         time_column=time_column,
+        date_order=date_order,
         asset_column=asset_column,
         label_column=label_column,
         tag_columns=tag_column or (),
@@ -124,7 +124,7 @@ def train(
         seed=seed,
         device=device,
     )
-    train_and_tell(Reader(recipe.columns, date_order).read(data), recipe, output)
+    train_and_tell(data, recipe, output)
 
 
 def check_output(output: Path, *inputs: Path) -> None:
@@ -134,7 +134,7 @@ def check_output(output: Path, *inputs: Path) -> None:
         keep_input(path, *inputs)
 
 
-def train_and_tell(table: object, recipe: "Recipe", output: Path | None) -> "Model":
+def train_and_tell(data: object, recipe: "Recipe", output: Path | None) -> "Model":
     from latentwatch_cli import terminal
 
     with train_extra():
@@ -144,7 +144,7 @@ def train_and_tell(table: object, recipe: "Recipe", output: Path | None) -> "Mod
         from latentwatch_training.verdict import give_verdict
 
     with terminal.progress() as advance:
-        study = run_study(table, recipe, advance)
+        study = run_study(data, recipe, advance)
     terminal.show_model(study.model.manifest, [trial.point for trial in study.pca])
     if study.grid:
         spans = ", ".join(f"{name} {span:.4f}" for name, span in influence(study.grid).items())

@@ -13,6 +13,7 @@ from latentwatch.manifest import AssetBaseline, Conditioning, Drift
 
 BUCKETS = 5  # in a trailing baseline. Their median ignores a bucket that holds a spike.
 FEWEST_BUCKETS = 3
+SKIPPED_PERIODS = 1.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ class Conditioner:
             return values, warm
         values = values.copy()
         if self._counters:
-            values[:, self._counters] = _steps(values[:, self._counters], past)
+            values[:, self._counters] = _steps(values[:, self._counters], past, self._plan.period)
         if baseline := self._plan.asset_baseline:
             values, warm = _centred(values, baseline, past, self.lasting_prefix)
         if drift := self._plan.drift:
@@ -66,12 +67,13 @@ class Conditioner:
         return values, warm
 
 
-def _steps(totals: Floats, past: Past | None) -> Floats:
-    """A step that is unknown, because of a gap or a reset, is missing."""
+def _steps(totals: Floats, past: Past | None, period: float | None) -> Floats:
+    """A step is unknown, and so missing, after a reset or when a record has been skipped."""
     if past is None:
         return np.full_like(totals, np.nan)
     steps: Floats = totals - past.runs.previous(totals, past.state("totals", totals.shape[1]))
-    steps[(steps < 0) | (past.ages == 0)[:, None]] = np.nan
+    is_late = past.pauses > SKIPPED_PERIODS * (period or np.inf)
+    steps[(steps < 0) | (is_late | (past.ages == 0))[:, None]] = np.nan
     return steps
 
 

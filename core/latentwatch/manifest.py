@@ -15,6 +15,8 @@ CHECKSUM_KEY = "latentwatch.sha256"
 BLANK_CHECKSUM = "-" * 64
 LOWEST_RATE, HIGHEST_RATE = 1e-6, 0.5
 
+DateOrder = Literal["dmy", "mdy", "ymd"]
+
 
 class Columns(msgspec.Struct, frozen=True, kw_only=True):
     """The names under which a record or a table holds what the model reads."""
@@ -22,6 +24,8 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
     sensors: tuple[str, ...]
     asset_column: str | None = None
     time_column: str | None = None
+    clock_column: str | None = None  # the time of day, if the time column holds only the date
+    date_order: DateOrder | None = None  # unless dates start with the whole year
     tag_columns: tuple[str, ...] = ()
     missing_values: tuple[float, ...] = ()  # numbers that stand for no reading
 
@@ -34,6 +38,10 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
             key: (key,) if alias in (None, key) else (str(alias), key)
             for key, alias in aliases.items()
         }
+
+    def names(self) -> dict[str, Any]:
+        """These fields alone, also of a whole manifest."""
+        return {name: getattr(self, name) for name in Columns.__struct_fields__}
 
 
 UNKNOWN = Columns(sensors=())
@@ -89,6 +97,7 @@ class Conditioning(msgspec.Struct, frozen=True, kw_only=True):
     asset_baseline: AssetBaseline | None = None
     drift: Drift | None = None
     fleet: bool = False  # trained on several assets, so a record that names none has no history
+    period: float | None = None  # seconds from one record of an asset to the next, usually
     max_gap: float | None = None  # seconds; after a longer silence, the last records are stale
 
 

@@ -178,11 +178,22 @@ class Model:
         """With no `history`, each record stands alone. `seconds` overrides the batch's times."""
         whence = None
         if history is not None and self.scorer.has_history:
-            if seconds is None:
-                seconds = seconds_of(batch.meta.get("time") or [None] * len(batch))
+            seconds = self.seconds(batch) if seconds is None else seconds
             whence = Whence(history, batch.assets(), seconds)
         score, error, parts = self.scorer.score(batch, whence)
         return Scores(score, error, score > threshold, threshold, batch, parts, self)
+
+    def seconds(self, batch: Batch) -> Floats:
+        """Each record's time, if it is ISO 8601, Unix time, or written as in the training file."""
+        times, order = batch.meta.get("time") or [None] * len(batch), self.manifest.date_order
+        seconds = seconds_of(times)
+        if np.isnan(seconds).sum() > times.count(None):
+            texts = {row: str(times[row]) for row in np.flatnonzero(np.isnan(seconds)).tolist()}
+            if dates := {row: x for row, x in texts.items() if order or x[:4].isdigit()}:
+                from latentwatch.times import seconds_of_dates
+
+                seconds[list(dates)] = seconds_of_dates(list(dates.values()), order or "ymd")
+        return seconds
 
 
 def check_threshold(threshold: float) -> float:

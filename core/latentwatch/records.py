@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import starmap
+from itertools import chain, starmap
 from operator import attrgetter, itemgetter
 from types import GenericAlias
 from typing import Any
@@ -52,10 +52,11 @@ class RecordReader:
         self.columns = columns
         self.sensors = columns.sensors
         width = len(self.sensors)
-        self._names = list(dict.fromkeys(n for names in columns.meta.values() for n in names))
+        known = chain(*columns.meta.values(), filter(None, [columns.clock_column]))
+        self._names = list(dict.fromkeys(known))
         self._meta = []  # each key, with the place in a row of its best name and of its next best
         for key, names in columns.meta.items():
-            places = [width + self._names.index(name) for name in names]
+            places = list(map(self._place, names))
             self._meta.append((key, places[0], places[1] if places[1:] else None))
         self._blank = (math.nan,) * width + (None,) * len(self._names)
         # "?" takes any object, so a row is packed whole, without first cutting off its meta.
@@ -152,9 +153,19 @@ class RecordReader:
             if next_best and None in column:
                 others = map(picker(next_best), items)
                 meta[key] = [b if a is None else a for a, b in zip(column, others, strict=True)]
+        if self.columns.clock_column:
+            parts = self.columns.time_column or "time", self.columns.clock_column
+            dates, clocks = (map(picker(self._place(name)), items) for name in parts)
+            meta["time"] = [
+                f"{date} {clock}" if date and clock else time
+                for date, clock, time in zip(dates, clocks, meta["time"], strict=True)
+            ]
         if read.lenient or self.columns.missing_values:
             return screened(values, meta, self.columns, read.rejected)
         return Batch(values, meta, read.rejected, not read.rejected)
+
+    def _place(self, meta_name: str) -> int:
+        return len(self.sensors) + self._names.index(meta_name)
 
     def _decode(self, body: bytes) -> list[Any] | None:
         try:

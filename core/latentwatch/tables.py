@@ -13,7 +13,7 @@ from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, screened
 from latentwatch.cells import as_text, numbers
 from latentwatch.clock import from_unix, seconds_of
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.manifest import UNKNOWN, Columns
+from latentwatch.manifest import UNKNOWN, Columns, DateOrder
 from latentwatch.reading import Reader
 from latentwatch.times import read_times
 
@@ -25,14 +25,12 @@ def as_table(data: object, columns: Columns = UNKNOWN) -> pl.DataFrame:
         return data
     if isinstance(data, pl.LazyFrame):
         return data.collect()
-    if isinstance(data, str | os.PathLike):
-        return Reader(columns).read([Path(data)])
+    if paths := paths_in(data):
+        return Reader(columns).read(paths)
     if isinstance(data, np.ndarray):
         values = as_matrix(data, sensors)
         names = sensors or [f"sensor_{place}" for place in range(values.shape[1])]
         return pl.DataFrame(values, schema=list(names), orient="row")
-    if isinstance(data, list) and data and all(isinstance(x, str | os.PathLike) for x in data):
-        return Reader(columns).read([Path(path) for path in data])
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
         return _from_pandas(data)
     raise LatentwatchError(
@@ -40,12 +38,18 @@ def as_table(data: object, columns: Columns = UNKNOWN) -> pl.DataFrame:
     )
 
 
+def paths_in(data: object) -> list[Path]:
+    """Empty, unless the data is a path or a list of them."""
+    items = data if isinstance(data, list) else [data]
+    return list(map(Path, items)) if all(isinstance(x, str | os.PathLike) for x in items) else []
+
+
 def pieces(data: object, columns: Columns) -> Iterator[pl.DataFrame]:
     """Like `as_table`, but files are never held whole. An iterator of tables passes through."""
     if isinstance(data, Iterator):
         yield from (as_table(piece, columns) for piece in data)
-    elif isinstance(data, str | os.PathLike):
-        yield from (reader := Reader(columns)).pieces([Path(data)])
+    elif paths := paths_in(data):
+        yield from (reader := Reader(columns)).pieces(paths)
         reader.tally.log()
     else:
         yield as_table(data, columns)
@@ -88,7 +92,11 @@ def meta_columns(table: pl.DataFrame, columns: Columns) -> dict[str, pl.Series]:
     """The asset, time, id and tag columns that the table has."""
     present = set(table.columns)
     found = {key: [n for n in names if n in present] for key, names in columns.meta.items()}
-    return {key: table[names[0]] for key, names in found.items() if names}
+    meta = {key: table[names[0]] for key, names in found.items() if names}
+    date, clock = columns.time_column, columns.clock_column
+    if date in present and clock in present and table[date].dtype != pl.Datetime:
+        meta["time"] = as_text(table[date]) + " " + as_text(table[clock])
+    return meta
 
 
 def meta_scalars(
@@ -117,11 +125,11 @@ def to_padded_batch(table: pl.DataFrame, columns: Columns) -> Batch:
 def seconds(table: pl.DataFrame, columns: Columns) -> Floats:
     """Each row's time, as the service would read it from the row."""
     times = meta_columns(table, columns).get("time")
-    return np.full(len(table), np.nan) if times is None else seconds_in(times)
+    return np.full(len(table), np.nan) if times is None else seconds_in(times, columns.date_order)
 
 
-def seconds_in(times: pl.Series) -> Floats:
-    known = read_times(times)
+def seconds_in(times: pl.Series, usual: DateOrder | None = None) -> Floats:
+    known = read_times(times, usual)
     if known is None or not (known.dtype.is_numeric() or known.dtype in (pl.Date, pl.Datetime)):
         return seconds_of(as_text(times).to_list())
     if known.dtype.is_numeric():

@@ -3,14 +3,13 @@
 import re
 import reprlib
 from dataclasses import dataclass
-from typing import Literal
 
 import polars as pl
 
+from latentwatch.batch import Floats
 from latentwatch.clock import from_unix
 from latentwatch.errors import LatentwatchError
-
-DateOrder = Literal["dmy", "mdy", "ymd"]
+from latentwatch.manifest import DateOrder
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
@@ -30,8 +29,11 @@ class Spelling:
     inferred: bool = False  # from how steadily time runs, since the dates alone fit several
 
 
-def read_times(column: pl.Series) -> pl.Series | None:
-    """Times as datetimes or numbers; None if any cannot be read for certain."""
+def read_times(column: pl.Series, usual: DateOrder | None = None) -> pl.Series | None:
+    """Times as datetimes or numbers; None if any cannot be read for certain.
+
+    Dates that could be read two ways are taken in the `usual` order.
+    """
     if column.dtype.is_temporal() or column.dtype.is_numeric():
         return column
     if column.dtype != pl.String:
@@ -39,7 +41,7 @@ def read_times(column: pl.Series) -> pl.Series | None:
     text = column.str.strip_chars().replace("", None)
     times = text.cast(pl.Float64, strict=False)
     if times.null_count() > text.null_count():
-        if (order := spelling_of(text).order) is None:
+        if (order := spelling_of(text).order or usual) is None:
             return None
         times = parse(text, order)
     return times if times.null_count() == text.null_count() < len(text) else None
@@ -72,9 +74,13 @@ def read_clock(column: pl.Series, time_zone: str | None = None) -> pl.Series:
         ) from None
 
 
+def starts_with_year(text: pl.Series) -> bool:
+    return text.head(100).str.contains(r"^\s*\d{4}\D").all()
+
+
 def spelling_of(text: pl.Series) -> Spelling:
     text = text.drop_nulls().str.strip_chars()
-    if text.head(100).str.contains(r"^\d{4}\D").all():
+    if starts_with_year(text):
         return Spelling("ymd")
     parts = _split(text).drop_nulls("a")
     days = parts.select("a", "b", "c").filter(pl.struct(pl.all()).is_first_distinct())
@@ -114,6 +120,12 @@ def parse(text: pl.Series, order: DateOrder) -> pl.Series:
     moment = _date(order).cast(pl.Datetime("us")) + pl.duration(microseconds=micros)
     times = parts.select(moment.alias(text.name)).to_series()
     return times.dt.replace_time_zone("UTC") if parts["offset"].is_not_null().any() else times
+
+
+def seconds_of_dates(dates: list[str], order: DateOrder) -> Floats:
+    """Since 1970; NaN where a cell is no date."""
+    seconds: Floats = parse(pl.Series(dates), order).dt.epoch("us").to_numpy() / 1e6
+    return seconds
 
 
 def _split(text: pl.Series) -> pl.DataFrame:

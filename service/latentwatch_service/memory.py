@@ -13,7 +13,6 @@ import numpy as np
 
 from latentwatch.batch import Floats, screened
 from latentwatch.blame import SensorShare
-from latentwatch.clock import seconds_of
 from latentwatch.history import History
 from latentwatch.incidents import Incident, Tracker
 from latentwatch.keys import partition_of
@@ -38,6 +37,7 @@ class Checkpoint(msgspec.Struct):
 class Findings:
     scores: Scores
     tops: dict[int, list[SensorShare]]  # of the flagged rows
+    seconds: Floats  # each record's own time, or else its arrival
     arrivals: Floats
     incidents: list[Incident]
     comparison: list[int]  # records flagged by neither model, the active, the shadow, and both
@@ -76,7 +76,7 @@ class Memory:
 
     def take_in(self, intake: Intake) -> Findings:
         model, batch, arrivals = self._active.model, intake.batch, intake.arrivals()
-        seconds = seconds_of(batch.meta["time"])
+        seconds = model.seconds(batch)
         seconds = np.where(np.isnan(seconds), arrivals, seconds)
         scores = model.score_batch(
             batch, self._active.threshold, self._histories[model.id], seconds
@@ -88,7 +88,7 @@ class Memory:
             for history in self._histories.values():
                 history.forget(intake.reset)
         self._kept_bytes += intake.size
-        return Findings(scores, tops, arrivals, incidents, comparison)
+        return Findings(scores, tops, seconds, arrivals, incidents, comparison)
 
     def silences(self, now: float) -> list[Incident]:
         """`now` is by Redis's clock, and every entry before it has been taken in."""

@@ -6,6 +6,7 @@ each asset's records in sequence.
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from latentwatch import block
 from latentwatch.batch import Batch, Floats
@@ -22,17 +23,14 @@ class Keeper:
         self._held = 0
         self._allowance, self._resting, self._at = float(STRETCH_VALUES), False, time.monotonic()
 
-    def add(self, batch: Batch, arrivals: Floats) -> None:
+    def add(self, batch: Batch, seconds: Floats) -> None:
         if self._resting or not len(batch):
             return
         self._allowance -= batch.values.size
         self._held += batch.values.size
         self._resting = self._allowance <= 0
-        if None in batch.meta["time"]:
-            pairs = zip(batch.meta["time"], arrivals.tolist(), strict=True)
-            times = [arrived if own is None else own for own, arrived in pairs]
-            batch = Batch(batch.values, {**batch.meta, "time": times}, batch.rejected)
-        self._batches.append(batch.usable())
+        timed = replace(batch, meta={**batch.meta, "time": seconds.tolist()})
+        self._batches.append(timed.usable())
 
     def take(self, due: bool) -> list[bytes]:
         if not due and self._held < MOST_HELD:

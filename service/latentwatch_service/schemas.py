@@ -88,6 +88,8 @@ class Status(Threshold):
     sensors: list[str]
     asset_column: str | None
     time_column: str | None
+    clock_column: str | None
+    date_order: str | None
     tag_columns: list[str]
     missing_values: list[float]
 

@@ -159,8 +159,7 @@ class Store:
         keys += [self.keys.checkpoints, self.keys.older_checkpoints]
         if old and old.partitions != new.partitions:
             keys += self.keys.all_records(old.partitions)
-        names = {name: getattr(columns, name) for name in Columns.__struct_fields__}
-        texts = map(msgspec.json.encode, (new, names, note))
+        texts = map(msgspec.json.encode, (new, columns.names(), note))
         models = chain.from_iterable((model.id, model.content) for model in files)
         return str(await self._run("settle", keys, old.revision if old else "", *texts, *models))
 

@@ -82,7 +82,7 @@ class Worker:
             await self._read_ahead(intake, behind=len(entries) == count)
             with self._meters.inference(len(intake.batch)):
                 found = memory.take_in(intake)
-            keeper.add(intake.batch, found.arrivals)
+            keeper.add(intake.batch, found.seconds)
             taker.add(found.scores, list(found.tops))
             now = float(found.arrivals[-1]) if len(found.arrivals) else now
 

@@ -1,6 +1,6 @@
 """A record's score depends on the model and on its asset's earlier records, and on nothing else."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import numpy as np
 import polars as pl
@@ -125,3 +125,28 @@ def test_times_are_read_in_any_usual_form():
     ]
     assert seconds_of(forms).tolist() == [1767225600] * 5
     assert np.isnan(seconds_of([None, "soon", 10**400, "inf"])).all()
+
+
+@pytest.mark.parametrize(
+    "forms", [{"when": "%d/%m/%Y %H:%M:%S"}, {"Date": "%m/%d/%y", "Time": "%H.%M.%S"}]
+)
+def test_rows_posted_as_the_logger_wrote_them_keep_their_times(forms, redis, name, tmp_path):
+    def logged(plant):
+        times = {column: pl.col("time").dt.strftime(form) for column, form in forms.items()}
+        return plant.with_columns(**times).drop("time")
+
+    logged(simulate(300, start=datetime(2026, 1, 31))).write_csv(tmp_path / "history.csv")
+    model = train(tmp_path / "history.csv", bottleneck=2, steps=50)
+    model.save(tmp_path / "m.onnx")
+    # Across a midnight and then a gap, on days that could be read either way.
+    starts = datetime(2026, 3, 4, 23, 59, 50), datetime(2026, 3, 5, 2)
+    plant = pl.concat(simulate(20, seed=start.day, start=start) for start in starts)
+    expected = pytest.approx(model.score(plant).score, 1e-4)
+    assert model.score(logged(plant)).score == expected
+    with Service(redis, name=name, model=tmp_path / "m.onnx") as service:
+        for body in (logged(plant).write_json(), logged(plant).write_csv()):
+            assert service.post("/v1/score", body).json()["score"] == expected
+        service.client.set_threshold(0)
+        service.post("/v1/records", logged(plant).write_json())
+        service.drained()
+        assert [event["score"] for event in service.client.events()] == expected

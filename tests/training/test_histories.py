@@ -189,3 +189,12 @@ def test_context_explains_the_others_but_is_never_blamed():
     [tripped] = scores.top_sensors([0])
     assert "sun" not in {sensor.name for sensor in tripped}
     assert tripped[0].expected == pytest.approx(0.8, abs=0.1)
+
+
+def test_a_skipped_record_is_no_jump_in_a_running_total():
+    def metered(seed):
+        table = linked(2000, seed).with_columns(pl.col("a") + 5)
+        return table.with_columns(total=pl.col("a").cum_sum())
+
+    model, kept = train(metered(0), **QUICK), np.random.default_rng(0).random(2000) > 0.05
+    assert model.score(metered(1).filter(kept)).is_anomaly.mean() < 0.005

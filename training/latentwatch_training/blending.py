@@ -32,10 +32,10 @@ def score_rows(model: Model, rows: Rows) -> Scores:
 def first_blend(rows: Rows, inputs: Floats, normal: Mask, blocks: Blocks) -> Blend:
     """Weights of one, and each sensor's usual jump from the median of its last three readings."""
     order = rows.by_asset[normal[rows.by_asset]]
-    values = inputs[order]
-    jumps = values[3:] - np.median([values[:-3], values[1:-2], values[2:-1]], axis=0)
-    jumps = jumps[rows.slots[order][3:] == rows.slots[order][:-3]]
-    follows = rows.in_order and len(jumps) > len(values) / 2
+    places = np.flatnonzero(rows.slots[order][3:] == rows.slots[order][:-3])
+    follows = rows.in_order and len(places) > len(order) / 2
+    *earlier, latest = (inputs[order[thinned(places) + lag]] for lag in range(4))
+    jumps = latest - np.median(earlier, axis=0)
     usual = np.hypot(jumps.std(axis=0) if follows else 0, SMALLEST_SCALE * blocks.scale)
     return Blend(1, 1, 1, float(follows), 0, tuple(usual.tolist()))
 

@@ -31,7 +31,7 @@ def plan_conditioning(rows: Rows, recipe: Recipe) -> tuple[Conditioning, list[st
     plan, notices = Conditioning(fleet=bool(rows.slots.any() and "" not in rows.assets)), []
     if len(rows.pauses):
         usual, rare = np.quantile(rows.pauses, [0.5, 0.99])
-        plan = replace(plan, max_gap=float(max(GAP_PERIODS * usual, 2 * rare)))
+        plan = replace(plan, period=float(usual), max_gap=float(max(GAP_PERIODS * usual, 2 * rare)))
     if rows.in_order and not recipe.shape and (counters := _find_counters(rows, recipe)):
         plan = replace(plan, counters=counters)
         notices.append(
@@ -117,8 +117,7 @@ def _drift(rows: Rows, plan: Conditioning, recipe: Recipe) -> Drift | None:
     if not len(directions):
         return None
 
-    period = float(np.median(rows.pauses)) if len(rows.pauses) else None
-    window = per_asset / WINDOWS_IN_HISTORY  # rows
+    period, window = plan.period, per_asset / WINDOWS_IN_HISTORY  # seconds, and rows
     if period:
         window = recipe.window / period if recipe.window else min(window, LONGEST_WINDOW / period)
     if window > per_asset / 2:

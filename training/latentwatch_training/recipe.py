@@ -9,17 +9,21 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 
 from latentwatch.errors import LatentwatchError
-from latentwatch.manifest import Columns, check_rate
+from latentwatch.manifest import Columns, DateOrder, check_rate
 from latentwatch.runtime import DeviceChoice
 
 MAX_WIDTH = 4096
 
+_FOR_ONE_HISTORY = {"label_column", "ignore", "start", "until", "exclude", "first"}
+_FOR_ONE_HISTORY |= {"sweep_hidden", "device"}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     time_column: str | None = None  # found by its name or its content if not given
+    clock_column: str | None = None  # in later records; a history that has it apart is read as such
+    date_order: DateOrder | None = None  # for dates that could be read two ways
     asset_column: str | None = None
     label_column: str | None = None  # rows where it is not 0 stay out of training
     tag_columns: Sequence[str] = ()
@@ -77,6 +81,9 @@ class Recipe:
             self.baseline in ("auto", "off") or bool(self.window),
             "baseline must be auto, off, or a time such as 90s, 30m, 4h or 2d",
         )
+        _require(
+            self.date_order in (None, *get_args(DateOrder)), "date_order must be dmy, mdy or ymd"
+        )
         _require(self.steps >= 20, "steps must be at least 20")
         _require(0 <= self.seed < 2**32, "the seed must be from 0 to 4294967295")
         _require(len(self.shape) <= 2, "shape must be LENGTH or HEIGHT,WIDTH")
@@ -101,20 +108,9 @@ class Recipe:
 
     def lasting(self) -> dict[str, Any]:
         """The options that still make sense on later records of the same sensors."""
-        own = (
-            "label_column",
-            "ignore",
-            "start",
-            "until",
-            "exclude",
-            "first",
-            "sweep_hidden",
-            "device",
-        )
-        return msgspec.to_builtins(  # type: ignore[no-any-return]
-            {name: value for name, value in vars(self).items() if name not in own},
-            enc_hook=lambda number: number.item(),
-        )
+        kept = {name: value for name, value in vars(self).items() if name not in _FOR_ONE_HISTORY}
+        plain: dict[str, Any] = msgspec.to_builtins(kept, enc_hook=lambda number: number.item())
+        return plain
 
     @property
     def blends(self) -> bool:

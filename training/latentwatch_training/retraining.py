@@ -30,7 +30,6 @@ def recent_records(client: Client, **options: Any) -> tuple[pl.DataFrame, Recipe
     if manifest.asset_column:
         table = table.with_columns(pl.Series(manifest.asset_column, batch.assets()))
     table = table.with_columns(pl.lit("").alias(tag) for tag in manifest.tag_columns)
-    names = ("sensors", "asset_column", "time_column", "tag_columns")
-    lasting = manifest.recipe | {name: getattr(manifest, name) for name in names}
+    lasting = manifest.recipe | manifest.names()
     lasting["counters"] = manifest.conditioning.counters
     return table, Recipe(**lasting | options)

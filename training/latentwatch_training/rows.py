@@ -2,9 +2,10 @@
 
 import math
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import msgspec
 import numpy as np
 import polars as pl
 
@@ -12,8 +13,9 @@ from latentwatch.batch import Batch, Floats
 from latentwatch.cells import numbers as as_numbers
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.history import History, Ints, Mask
+from latentwatch.reading import Reader
 from latentwatch.survey import Survey, survey
-from latentwatch.tables import meta_scalars, seconds, to_batch
+from latentwatch.tables import as_table, meta_scalars, paths_in, seconds, to_batch
 from latentwatch_training.period import healthy_period
 from latentwatch_training.recipe import Recipe
 
@@ -55,9 +57,16 @@ class Rows:
         return forward
 
 
-def select_rows(table: pl.DataFrame, recipe: Recipe) -> Rows:
+def select_rows(data: object, recipe: Recipe) -> Rows:
+    reader = Reader(recipe.columns, recipe.date_order)
+    table = reader.read(paths) if (paths := paths_in(data)) else reader.read_frame(as_table(data))
+    spelling = {
+        "clock_column": reader.clock_column or recipe.clock_column,
+        "date_order": reader.order_found or recipe.date_order,
+    }
+
     def examine(table: pl.DataFrame) -> Survey:
-        return survey(
+        found = survey(
             table,
             time_column=recipe.time_column,
             asset_column=recipe.asset_column,
@@ -67,6 +76,7 @@ def select_rows(table: pl.DataFrame, recipe: Recipe) -> Rows:
             missing_values=recipe.missing_values,
             keep=(*recipe.sensors, *recipe.context, *recipe.counters),
         )
+        return replace(found, columns=msgspec.structs.replace(found.columns, **spelling))
 
     found = examine(table)
     columns = found.columns

@@ -1,9 +1,14 @@
 """Estimates that hold up on real histories: with gaps, wild values and slow signals."""
 
+from typing import TypeVar
+
 import numpy as np
+from numpy.typing import NDArray
 
 from latentwatch.batch import Floats
 from latentwatch.gaps import fill_gaps
+
+Kind = TypeVar("Kind", bound=np.generic)
 
 RIDGE = 1e-4  # of a sensor's variance: no relation is trusted beyond this
 SAMPLE_ROWS = 20_000
@@ -18,7 +23,7 @@ def tamed(values: Floats) -> Floats:
     return values.clip(low - reach, high + reach)
 
 
-def thinned(values: Floats, most: int = SAMPLE_ROWS) -> Floats:
+def thinned(values: NDArray[Kind], most: int = SAMPLE_ROWS) -> NDArray[Kind]:
     """At most so many rows, at random so that no cycle and no asset is favoured."""
     if len(values) <= most:
         return values

@@ -15,7 +15,6 @@ from latentwatch.errors import LatentwatchError
 from latentwatch.history import Ints, Mask
 from latentwatch.manifest import Blend, Calibration, Conditioning, Manifest
 from latentwatch.model import Model
-from latentwatch.tables import as_table
 from latentwatch_training import export
 from latentwatch_training.blending import (
     first_blend,
@@ -57,7 +56,7 @@ class Study:
 
 def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None) -> Study:
     recipe = replace(recipe, device="cuda" if _use_cuda(recipe) else "cpu")
-    rows = select_rows(as_table(data, recipe.columns), recipe)
+    rows = select_rows(data, recipe)
     plan, decisions = plan_conditioning(rows, recipe)
     notices = [*rows.notices, *decisions]
     for notice in notices:
@@ -190,7 +189,7 @@ def _manifest(
     sensors, calibration = rows.survey.columns.sensors, blocks.calibration.astype(float)
     ranges = blocks.centre + blocks.scale * np.array([calibration.min(0), calibration.max(0)])
     return Manifest(
-        **msgspec.structs.asdict(rows.survey.columns),
+        **rows.survey.columns.names(),
         centre=tuple(blocks.centre.tolist()),
         scale=tuple(blocks.scale.tolist()),
         network=recipe.kind,

@@ -61,13 +61,10 @@ def give_verdict(study: Study) -> Verdict:
 
 
 def _expected_flags(study: Study) -> str:
-    manifest, pauses = study.model.manifest, study.rows.pauses
+    manifest = study.model.manifest
     records, per = 10_000.0, "in 10,000 records"
-    if len(pauses) and np.nanmin(study.rows.seconds) > FIRST_UNIX_TIME:
-        records, per = (
-            86_400 / float(np.median(pauses)),
-            "a day" + " for each asset" * bool(manifest.asset_column),
-        )
+    if (period := manifest.conditioning.period) and np.nanmin(study.rows.seconds) > FIRST_UNIX_TIME:
+        records, per = 86_400 / period, "a day" + " for each asset" * bool(manifest.asset_column)
     rates = likely_rates(manifest.calibration, manifest.false_alarm_rate)
     low, high = (f"{float(f'{rate * records:.2g}'):,g}" for rate in rates)
     return f"While the plant runs as it did, expect from {low} to {high} false flags {per}."

@@ -15,12 +15,12 @@ from typing import IO, cast
 import polars as pl
 
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.manifest import UNKNOWN, Columns
+from latentwatch.manifest import UNKNOWN, Columns, DateOrder
 from latentwatch.reading.long import long_columns, pivot
 from latentwatch.reading.tally import Tally
 from latentwatch.reading.text import read_text
 from latentwatch.reading.timing import Dates, find_dates, time_column
-from latentwatch.times import DateOrder
+from latentwatch.times import starts_with_year
 
 SUFFIXES = (".csv", ".tsv", ".dat", ".parquet", ".xlsx", ".jsonl", ".ndjson", ".gz")  # in a folder
 PIECE_CELLS, PIECES_IN_A_READ = 2_000_000, 5
@@ -42,6 +42,8 @@ class Reader:
     ) -> None:
         self.tally = Tally()
         self.done = 0.0  # the share of the input that has been read
+        self.order_found: DateOrder | None = None  # these two say how the times were written
+        self.clock_column: str | None = None
         self._columns, self._date_order = columns, date_order
         self._times = [*times, *filter(None, [columns.time_column])]
         self._names = ["asset", "id", *filter(None, [columns.asset_column]), *columns.tag_columns]
@@ -95,6 +97,12 @@ class Reader:
             raise LatentwatchError("it holds no rows")
         return pl.concat(pieces, how="diagonal_relaxed")
 
+    def read_frame(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """With its times, and its layout if that is long, read as those of a file would be."""
+        [table] = self._shaped(lambda _: iter([frame]))
+        self.tally.log()
+        return table
+
     def _pieces_of(self, source: IO[bytes]) -> Iterator[tuple[pl.DataFrame, float]]:
         """The kind of a file is told by its first bytes, whatever its name."""
         magic, size = source.read(4), source.seek(0, io.SEEK_END)
@@ -122,18 +130,18 @@ class Reader:
         first = next(pieces, None)
         if first is None:
             return
-        columns = find_dates(self._renamed(first), self._times, self._names)
-        orders = {
-            dates: dates.order(self._renamed(first), self._date_order, self.tally)
-            for dates in columns
-        }
-        for dates in (dates for dates in columns if orders[dates] is None):  # later ones may tell
-            whole = pl.concat(self._renamed(piece).select(dates.name) for piece in raw(Tally()))
-            orders[dates] = dates.order(whole, None, self.tally)
-            if orders[dates] is None:
-                raise dates.ambiguity(whole)
-            pieces = raw(Tally())
-            next(pieces)
+        first, orders = self._renamed(first), dict[Dates, DateOrder]()
+        for dates in find_dates(first, self._times, self._names):
+            order = dates.order(first, self._date_order, self.tally)
+            if order is None:  # later dates may tell
+                whole = pl.concat(self._renamed(piece).select(dates.name) for piece in raw(Tally()))
+                order = dates.order(whole, None, self.tally)
+                order = order or dates.last_resort(whole, self._columns.date_order, self.tally)
+                pieces = raw(Tally())
+                next(pieces)
+            orders[dates] = order
+            self.order_found = None if starts_with_year(first[dates.name]) else order
+            self.clock_column = dates.clock if dates.is_named else None
         shaped = (self._tidied(piece, orders) for piece in chain([first], pieces))
         long = long_columns(first, self._names)
         if long is None or long[1] in self._columns.sensors:
@@ -150,14 +158,14 @@ class Reader:
         )
         yield self._renamed(pivot(table, *long, time, keys, self.tally))
 
-    def _tidied(self, piece: pl.DataFrame, orders: dict[Dates, DateOrder | None]) -> pl.DataFrame:
+    def _tidied(self, piece: pl.DataFrame, orders: dict[Dates, DateOrder]) -> pl.DataFrame:
         if piece.width and piece.to_series().has_nulls():
             kept = piece.filter(pl.any_horizontal(pl.all().is_not_null()))
             self.tally.add("empty rows", len(piece) - len(kept))
             piece = kept
         piece = self._renamed(piece)
         for dates, order in orders.items():
-            piece = dates.read(piece, order or "ymd", self.tally)
+            piece = dates.read(piece, order, self.tally)
         return piece
 
     def _renamed(self, piece: pl.DataFrame) -> pl.DataFrame:

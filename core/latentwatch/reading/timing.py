@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import polars as pl
 
 from latentwatch.errors import LatentwatchError
+from latentwatch.manifest import DateOrder
 from latentwatch.reading.tally import Tally
-from latentwatch.times import CLOCK, MOMENT, DateOrder, parse, spelling_of
+from latentwatch.times import CLOCK, MOMENT, parse, spelling_of, starts_with_year
 
 TIME_NAMES = ("time", "timestamp", "datetime", "date_time", "date time", "date", "_time", "ts")
 
@@ -26,9 +27,13 @@ class Dates:
     name: str
     clock: str | None
 
+    @property
+    def is_named(self) -> bool:
+        return not self.name.startswith("column_")
+
     def order(self, table: pl.DataFrame, given: DateOrder | None, tally: Tally) -> DateOrder | None:
         dates = table[self.name].cast(pl.String)
-        if given and not dates.head(100).str.contains(r"^\d{4}").all():
+        if given and not starts_with_year(dates):
             return given
         spelling = spelling_of(dates)
         if spelling.order and spelling.inferred:
@@ -38,11 +43,15 @@ class Dates:
             )
         return spelling.order
 
-    def ambiguity(self, table: pl.DataFrame) -> LatentwatchError:
-        return LatentwatchError(
-            f"{table[self.name].drop_nulls()[0]!r} in {self.name!r} may have the day or the month "
-            "first; say which, with --date-order dmy or mdy"
-        )
+    def last_resort(self, table: pl.DataFrame, usual: DateOrder | None, tally: Tally) -> DateOrder:
+        """For dates that fit several orders to the end: the model's own, if it has one."""
+        if usual is None:
+            raise LatentwatchError(
+                f"{table[self.name].drop_nulls()[0]!r} in {self.name!r} may have the day or the "
+                "month first; say which, with --date-order dmy or mdy"
+            )
+        tally.decisions.append(f"Read the dates as {_ORDERS[usual]}, as in training.")
+        return usual
 
     def read(self, piece: pl.DataFrame, order: DateOrder, tally: Tally) -> pl.DataFrame:
         text, name = piece[self.name].cast(pl.String), self.name
@@ -53,7 +62,7 @@ class Dates:
             tally.add_cells(name, text.filter(times.is_null() & ~is_summary).drop_nulls())
             piece, times = piece.filter(~is_summary), times.filter(~is_summary)
         if self.clock:
-            name, spare = (self.clock, name) if name.startswith("column_") else (name, self.clock)
+            name, spare = (name, self.clock) if self.is_named else (self.clock, name)
             piece = piece.drop(spare)
         return piece.with_columns(times.alias(name))
 

@@ -50,11 +50,7 @@ async def read_status(served: One) -> schemas.Status:
         replicas=len(detector.replicas),
         partitions=partitions,
         partitions_here=served.crew.partitions,
-        sensors=list(model.sensors),
-        asset_column=model.manifest.asset_column,
-        time_column=model.manifest.time_column,
-        missing_values=list(model.manifest.missing_values),
-        tag_columns=list(model.manifest.tag_columns),
+        **model.manifest.names(),
         **asdict(await detector.store.totals(partitions)),
     )
 
