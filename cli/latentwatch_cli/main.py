@@ -5,7 +5,7 @@ import sys
 import typer
 
 from latentwatch.errors import LatentwatchError
-from latentwatch_cli import demo, files, models, remote, serve, train
+from latentwatch_cli import demo, inspection, models, remote, score, serve, tables, train
 
 app = typer.Typer(
     help="Real-time anomaly scoring for sensor data. Start with `latentwatch demo`.",
@@ -17,10 +17,10 @@ app = typer.Typer(
 for command in (
     demo.demo,
     train.train,
-    files.score,
-    files.inspect,
-    files.sessions,
-    files.simulate,
+    score.score,
+    inspection.inspect,
+    tables.sessions,
+    tables.simulate,
     serve.serve,
     remote.send,
     remote.tail,

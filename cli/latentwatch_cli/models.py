@@ -57,10 +57,10 @@ def retrain(
     data_dir: DataDir = None,
 ) -> None:
     """Train on the service's recent records, as its model was trained, and put that in shadow."""
-    from latentwatch_cli.train import check_output, train_and_tell
+    from latentwatch_cli.train import check_model_path, train_and_tell
 
     if output:
-        check_output(output)
+        check_model_path(output)
     with train_extra():
         from latentwatch_training.retraining import recent_records
     with connect(url, port, detector, None, admin_token, data_dir) as client:

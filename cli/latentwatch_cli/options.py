@@ -17,6 +17,7 @@ def setting(variable: str, meaning: str, *names: str, **details: Any) -> Any:
 
 
 Data = Annotated[list[Path], typer.Argument(help="CSV, xlsx, Parquet or JSON Lines; or a folder.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The .csv or .parquet file to write.")]
 DateOrder = Annotated[
     Literal["dmy", "mdy", "ymd"] | None,
     setting("DATE_ORDER", "For dates that could be read two ways."),

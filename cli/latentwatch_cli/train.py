@@ -89,7 +89,7 @@ def train(
     """Learn what normal records look like, and write the model, with a report beside it."""
     from latentwatch_training.recipe import Recipe
 
-    check_output(output, *data)
+    check_model_path(output, *data)
     recipe = Recipe(
         time_column=time_column,
         date_order=date_order,
@@ -127,7 +127,7 @@ def train(
     train_and_tell(data, recipe, output)
 
 
-def check_output(output: Path, *inputs: Path) -> None:
+def check_model_path(output: Path, *inputs: Path) -> None:
     if output.suffix.lower() != ".onnx":
         raise LatentwatchError(f"the model's name must end in .onnx, unlike {output}")
     for path in (output, output.with_suffix(".html")):

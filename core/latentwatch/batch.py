@@ -63,13 +63,7 @@ class Batch:
         return Batch(self.values[list(rows)], meta)
 
     def assets(self) -> list[str]:
-        """As text, so that 7 and "7" are one asset. Records with none count as one asset too."""
-        assets = self.meta.get("asset")
-        if not assets or (assets[0] is None and assets.count(None) == len(assets)):
-            return [""] * len(self)
-        if set(map(type, assets)) == {str}:
-            return cast(list[str], assets)
-        return [x if type(x) is str else "" if x is None else str(x) for x in assets]
+        return asset_names(self.meta.get("asset"), len(self))
 
     def missing(self, sensors: Sequence[str]) -> dict[int, list[str]]:
         """The sensors that each usable record lacks, for those that lack any."""
@@ -85,6 +79,15 @@ class Batch:
         if not self.rejected:
             return self
         return self.take([row for row in range(len(self)) if row not in self.rejected])
+
+
+def asset_names(assets: Sequence[Scalar] | None, records: int) -> list[str]:
+    """As text, so that 7 and "7" are one asset. Records with none count as one asset too."""
+    if not assets or (assets[0] is None and assets.count(None) == records):
+        return [""] * records
+    if set(map(type, assets)) == {str}:
+        return cast(list[str], assets)
+    return [x if type(x) is str else "" if x is None else str(x) for x in assets]
 
 
 def screened(

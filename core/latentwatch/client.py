@@ -1,9 +1,8 @@
 """Talk to a running service: send records, read events, change the threshold."""
 
-import json
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -12,19 +11,16 @@ from urllib.parse import quote
 import msgspec
 
 from latentwatch import block
-from latentwatch.batch import Batch
 from latentwatch.errors import LatentwatchError
 from latentwatch.link import Json, Link
 from latentwatch.local import REDIS_URL, data_folder
 from latentwatch.manifest import Columns
 from latentwatch.outbox import Outbox
-from latentwatch.records import RecordReader
+from latentwatch.parcels import Parcel, as_json, parcels
 
 if TYPE_CHECKING:
     from latentwatch.direct import Direct
 
-JSON_RECORDS = 1000  # in one request
-JSON_VALUES = 100_000
 PAGE = 1000
 POLL_SECONDS = 0.1
 
@@ -80,7 +76,7 @@ class Client:
         """Store a dict, a list of dicts, a frame, an array or a file's rows in the stream."""
         sent, start = Sent(), 0
         try:
-            for part in self._parts(records):
+            for part in parcels(records, self.columns, as_batches=bool(self._redis_url)):
                 accepted, rejected, missing = self._store(part)
                 sent.accepted += accepted
                 sent.rejected |= {start + row: reason for row, reason in rejected.items()}
@@ -142,6 +138,12 @@ class Client:
     def status(self) -> Json:
         return self._link.request("GET", "/v1/status")
 
+    def columns(self) -> Columns:
+        """The names that the active model reads."""
+        if self._redis_url:
+            return self._redis().columns()
+        return msgspec.convert(self.status(), Columns)
+
     def threshold(self) -> float:
         return float(self.status()["threshold"])
 
@@ -150,24 +152,22 @@ class Client:
     ) -> float:
         """Give a number or a rate. Returns the threshold that is now in force."""
         change = {"threshold": threshold, "false_alarm_rate": false_alarm_rate}
-        return float(
-            self._link.request("PUT", "/v1/admin/threshold", _as_json(change))["threshold"]
-        )
+        reply = self._link.request("PUT", "/v1/admin/threshold", as_json(change))
+        return float(reply["threshold"])
 
     def set_rules(self, **rules: float | None) -> Json:
         """Change some of the incident rules, or none. Returns them all."""
         if not rules:
             return self._link.request("GET", "/v1/admin/rules")
-        return self._link.request("PUT", "/v1/admin/rules", _as_json(rules))
+        return self._link.request("PUT", "/v1/admin/rules", as_json(rules))
 
     def models(self) -> Json:
         return self._link.request("GET", "/v1/admin/models")
 
     def upload(self, model: bytes | None) -> Json:
         """Put the content of a model file in shadow; or with None, drop the shadow."""
-        return self._link.request(
-            "DELETE" if model is None else "PUT", "/v1/admin/models/shadow", model
-        )
+        method = "DELETE" if model is None else "PUT"
+        return self._link.request(method, "/v1/admin/models/shadow", model)
 
     def promote(self) -> Json:
         return self._activate("promote", "shadow")
@@ -183,26 +183,7 @@ class Client:
         wanted = self.models()[role]
         return self._link.request("POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""})
 
-    def _parts(self, records: object) -> Iterator[bytes | tuple[Batch, Columns]]:
-        """Dicts as JSON, and tables as batches."""
-        if isinstance(records, Mapping):
-            records = [records]
-        if isinstance(records, Sequence) and all(isinstance(x, Mapping) for x in records):
-            widest = max(map(len, records), default=1)
-            most = max(1, min(JSON_RECORDS, JSON_VALUES // max(widest, 1)))
-            reader = RecordReader(self.columns()) if self._redis_url else None
-            for start in range(0, len(records), most):
-                body = _as_json(list(records[start : start + most]))
-                yield (reader.read(body), reader.columns) if reader else body
-            return
-        from latentwatch import tables  # a sender of dicts never pays for polars
-
-        columns = self.columns()
-        for table in tables.pieces(records, columns):
-            for batch in block.split(tables.to_batch(table, columns, columns.meta)):
-                yield batch, columns
-
-    def _store(self, part: bytes | tuple[Batch, Columns]) -> tuple[int, Mapping[int, str], Missing]:
+    def _store(self, part: Parcel) -> tuple[int, Mapping[int, str], Missing]:
         if isinstance(part, tuple) and self._redis_url:
             batch, columns = part
             if usable := batch.usable():
@@ -213,12 +194,6 @@ class Client:
         rejected = {item["index"]: item["reason"] for item in reply["rejected"]}
         missing = {item["index"]: item["sensors"] for item in reply.get("missing", ())}
         return reply["accepted"], rejected, missing
-
-    def columns(self) -> Columns:
-        """The names that the active model reads."""
-        return (
-            self._redis().columns() if self._redis_url else msgspec.convert(self.status(), Columns)
-        )
 
     def _redis(self) -> "Direct":
         if self._direct is None:
@@ -232,9 +207,7 @@ class Client:
         if last is not None and not 0 <= last <= PAGE:
             raise LatentwatchError(f"last must be from 0 to {PAGE}; leave it out to read all")
         query = {"after": "0-0", "limit": PAGE} if last is None else {"limit": max(last, 1)}
-        page = self._link.request(
-            "GET", path, query=query
-        )  # now, so that `last=0` means from now on
+        page = self._link.request("GET", path, query=query)  # at once: `last=0` means from now
         if last == 0:
             page["entries"] = []
 
@@ -248,21 +221,3 @@ class Client:
                 page = self._link.request("GET", path, query={"after": page["next"], "limit": PAGE})
 
         return onward(page)
-
-
-def _as_json(content: object) -> bytes:
-    quick = msgspec.json.encode(content, enc_hook=_plain)
-    if b"null" not in quick:
-        return quick
-    # msgspec writes infinity as null, but it must be flagged and not go missing.
-    return json.dumps(content, separators=(",", ":"), default=_plain).encode()
-
-
-def _plain(value: Any) -> object:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    if isinstance(value, float):
-        return float(value)
-    return value.item() if hasattr(value, "item") else str(value)

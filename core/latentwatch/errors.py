@@ -1,6 +1,5 @@
 """The error that users are meant to read, and the phrases that such messages share."""
 
-import reprlib
 from collections.abc import Sequence
 
 
@@ -16,7 +15,3 @@ def listing(names: Sequence[str], most: int = 5) -> str:
     """Quote the first few names and count the rest."""
     shown = ", ".join(map(repr, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
-
-
-def text_reason(sensor: str, value: object) -> str:
-    return f"sensor {sensor!r} holds {reprlib.repr(value)}, which is not a number"

@@ -39,9 +39,8 @@ class Graph:
             self._bound = BoundSession(runtime.session, "cuda", self.centre)
             if runtime.spare:
                 self.gpu_from = self._bound.fewest_rows_to_win(self._run_plainly, self.term_names)
-        for rows in (
-            self._bound.sizes if self._bound else (1, self._part)
-        ):  # the first runs allocate
+        sizes = self._bound.sizes if self._bound else (1, self._part)
+        for rows in sizes:  # the first runs allocate
             self.terms(np.tile(self.centre, (rows, 1)))
 
     def terms(self, inputs: Floats, gaps: Mask | None = None) -> list[Floats]:
@@ -61,9 +60,8 @@ class Graph:
     def expected(self, inputs: Floats) -> Floats:
         """The reconstruction, in the sensors' own units."""
         gaps = np.isnan(inputs)
-        return self.reconstruct(
-            self._refine(self._estimate(inputs), gaps) if gaps.any() else inputs
-        )
+        whole = self._refine(self._estimate(inputs), gaps) if gaps.any() else inputs
+        return self.reconstruct(whole)
 
     def _estimate(self, inputs: Floats) -> Floats:
         estimates = fill_gaps((inputs - self.centre) / self.scale, self._precision)

@@ -4,7 +4,6 @@ Clean input takes a path that is made for the model's own columns and stays in C
 path refuses is read again value by value, as a person would read it.
 """
 
-import codecs
 import math
 import re
 import struct
@@ -19,15 +18,12 @@ from typing import Any
 import msgspec
 import numpy as np
 from msgspec.structs import astuple
-from pydantic_core import from_json
 
-from latentwatch import telegraf
-from latentwatch.batch import MAX_NAME_LENGTH, WORDS, Batch, Scalar, screened
-from latentwatch.errors import LatentwatchError, TooLargeError, text_reason
+from latentwatch.batch import MAX_NAME_LENGTH, Batch, Scalar, screened
+from latentwatch.errors import LatentwatchError
+from latentwatch.lenient import as_number, decode_any, within_limit
 from latentwatch.manifest import Columns
 
-MAX_RECORDS = 100_000  # in one request or stream entry
-MAX_CONTAINERS = 5 * MAX_RECORDS  # JSON objects and arrays, which cost far more memory than text
 CACHED_VALUES = 8192  # as Python floats, so many stay in the cache
 
 Row = tuple[Any, ...]  # the readings, then a value for each meta name
@@ -90,7 +86,7 @@ class RecordReader:
         return Batch.concatenate(batches) if batches else None
 
     def decode_one(self, body: bytes) -> Any:
-        """A clean record, for `batch_of`; or else None."""
+        """A record that has every reading for certain, for `batch_of`; or else None."""
         try:
             return None if self.columns.missing_values else self._decode_one(body)
         except (ValueError, RecursionError):
@@ -173,7 +169,7 @@ class RecordReader:
             records = (self._decode_lines if is_lines else self._decode_clean)(body)
         except (ValueError, RecursionError):
             return None
-        return _checked(records) if type(records) is list else [records]
+        return within_limit(records) if type(records) is list else [records]
 
     def _add_leniently(self, to: Rows, body: bytes) -> None:
         for record in decode_any(body, self.columns):
@@ -193,7 +189,7 @@ class RecordReader:
         except (KeyError, struct.error, OverflowError):
             values = map(record.get, self.sensors)
             return [
-                value if type(value) is float else _number(sensor, value)
+                value if type(value) is float else as_number(sensor, value)
                 for sensor, value in zip(self.sensors, values, strict=True)
             ]
 
@@ -218,18 +214,6 @@ def _name(content: bytes) -> str:
     return content.decode()
 
 
-def _number(sensor: str, value: object) -> float:
-    if value is None:
-        return math.nan
-    if isinstance(value, str | int):
-        text = str(value).strip().lower()  # by way of text, a huge integer becomes infinity
-        try:
-            return WORDS[text] if text in WORDS else float(text)
-        except ValueError:
-            pass
-    raise LatentwatchError(text_reason(sensor, value))
-
-
 def _clean_decoders(sensors: Sequence[str], names: Sequence[str]) -> list[Callable[[bytes], Any]]:
     """For one record; for one or an array; and for a record on each line."""
     keys = [*sensors, *names]
@@ -245,39 +229,3 @@ def _clean_decoders(sensors: Sequence[str], names: Sequence[str]) -> list[Callab
 
 def _refuse(body: bytes) -> None:
     raise ValueError
-
-
-def decode_any(body: bytes, columns: Columns) -> list[Any]:
-    """The records of JSON, JSON Lines or Telegraf. A line that is no JSON stays as text."""
-    if body.count(b"{") + body.count(b"[") > MAX_CONTAINERS:
-        raise TooLargeError(
-            f"the body holds more than {MAX_CONTAINERS:,} JSON objects and arrays; "
-            f"send at most {MAX_RECORDS:,} records at a time"
-        )
-    body = body.removeprefix(codecs.BOM_UTF8).strip()
-    try:
-        content = from_json(body)  # takes bare NaN and Infinity
-    except ValueError as error:
-        lines = _checked(body.split(b"\n", MAX_RECORDS)) if body.startswith(b"{") else []
-        content = [_decode_line(line) for line in lines if line.strip()]
-        if sum(isinstance(line, dict) for line in content) < max(len(content) / 2, 1):
-            raise LatentwatchError(f"the body is not JSON: {error}") from None
-    if isinstance(content, dict) and isinstance(content.get("metrics"), list):
-        content = content["metrics"]
-    items = _checked(content if isinstance(content, list) else [content])
-    return telegraf.merge(items, columns) if items and telegraf.is_metric(items[0]) else items
-
-
-def _decode_line(line: bytes) -> object:
-    try:
-        return from_json(line)
-    except ValueError:
-        return line.decode(errors="replace")
-
-
-def _checked(records: list[Any]) -> list[Any]:
-    if len(records) > MAX_RECORDS:
-        raise TooLargeError(
-            f"the body holds {len(records):,} records; send at most {MAX_RECORDS:,} at a time"
-        )
-    return records

@@ -42,9 +42,7 @@ def script(package: str, name: str) -> str:
 def _make_clients(url: str, flavour: Any) -> list[Any]:
     options: dict[str, Any] = {
         "protocol": 2,
-        "retry": flavour.retry.Retry(
-            NoBackoff(), 0
-        ),  # a command whose reply was lost would run twice
+        "retry": flavour.retry.Retry(NoBackoff(), 0),  # after a lost reply, it would run twice
         "socket_timeout": 5,
         "socket_connect_timeout": 2,
         "max_connections": 4096,

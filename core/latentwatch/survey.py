@@ -106,13 +106,14 @@ def _examine(column: pl.Series, missing_values: Sequence[float], kept: bool) -> 
         float(finite.min()),
         float(finite.max()),
         len(column) - len(finite),
-        values.filter(values.is_finite()).n_unique(),
+        pl.Series(finite).n_unique(),
     )
     if kept:
         return sensor
-    if _LABEL_NAME.fullmatch(column.name) and np.all(finite == finite.round()):
+    is_whole = np.all(finite == finite.round())
+    if is_whole and _LABEL_NAME.fullmatch(column.name):
         return "looks like a label; with --label-column, the rows it marks stay out of training"
-    if _IDENTIFIER.search(column.name) and np.all(finite == finite.round()):
+    if is_whole and _IDENTIFIER.search(column.name):
         return "looks like an identifier; name it with --asset-column or --tag-column to keep it"
     if len(finite) >= _FEWEST_TO_COUNT and _counts_rows(finite):
         return "counts the rows"

@@ -40,7 +40,7 @@ def as_table(data: object, columns: Columns = UNKNOWN) -> pl.DataFrame:
 
 def paths_in(data: object) -> list[Path]:
     """Empty, unless the data is a path or a list of them."""
-    items = data if isinstance(data, list) else [data]
+    items: list[Any] = data if isinstance(data, list) else [data]
     return list(map(Path, items)) if all(isinstance(x, str | os.PathLike) for x in items) else []
 
 

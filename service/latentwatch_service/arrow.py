@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from latentwatch.batch import Batch, Floats, screened
 from latentwatch.errors import LatentwatchError, TooLargeError
+from latentwatch.lenient import MAX_RECORDS
 from latentwatch.manifest import Columns
 from latentwatch.model import Scores
-from latentwatch.records import MAX_RECORDS
 from latentwatch.tables import to_padded_batch
 from latentwatch_service.entries import MAX_BODY_BYTES
 

@@ -13,7 +13,8 @@ from starlette.types import Receive
 from latentwatch import block
 from latentwatch.batch import Batch
 from latentwatch.errors import LatentwatchError, TooLargeError
-from latentwatch.records import MAX_RECORDS, RecordReader
+from latentwatch.lenient import MAX_RECORDS
+from latentwatch.records import RecordReader
 from latentwatch_service.entries import MAX_BODY_BYTES
 from latentwatch_service.guard import Headers
 

@@ -13,8 +13,9 @@ import numpy as np
 from latentwatch import block
 from latentwatch.batch import Batch, Floats
 from latentwatch.errors import LatentwatchError
+from latentwatch.lenient import decode_any
 from latentwatch.manifest import Columns
-from latentwatch.records import RecordReader, Rows, decode_any
+from latentwatch.records import RecordReader, Rows
 
 Entry = tuple[bytes, list[bytes]]  # its id; then name, value, name, value...
 

@@ -126,10 +126,8 @@ class Memory:
         values = batch.values[:, [scores.model.sensors.index(name) for name in shadow.sensors]]
         batch = screened(values, batch.meta, shadow.manifest, batch.rejected)
         threshold, history = self._active.settings.resolve(shadow)[0], self._histories[shadow.id]
-        cases = (
-            scores.is_anomaly
-            + 2 * shadow.score_batch(batch, threshold, history, seconds).is_anomaly
-        )
+        by_shadow = shadow.score_batch(batch, threshold, history, seconds).is_anomaly
+        cases = scores.is_anomaly + 2 * by_shadow
         counts: list[int] = np.bincount(cases[~np.isnan(scores.score)], minlength=4).tolist()
         return counts
 

@@ -108,7 +108,7 @@ class Meters:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Snapshot:
     """One detector at the time of a scrape."""
 
     detector: Detector
@@ -120,42 +120,42 @@ class Reading:
 
 @dataclass(frozen=True)
 class Scrape:
-    readings: Sequence[Reading]
+    snapshots: Sequence[Snapshot]
 
     def collect(self) -> Iterator[Metric]:
         for name, meaning in _COUNTERS.items():
             counter = CounterMetricFamily(f"latentwatch_{name}", meaning, labels=["detector"])
-            for reading in self.readings:
-                counter.add_metric([reading.detector.name], reading.meters.counts[name])
+            for snapshot in self.snapshots:
+                counter.add_metric([snapshot.detector.name], snapshot.meters.counts[name])
             yield counter
         meaning = "Readings that were estimated from the others"
         counter = CounterMetricFamily(
             "latentwatch_missing_readings", meaning, labels=["detector", "sensor"]
         )
-        for reading in self.readings:
-            for sensor, count in reading.meters.missing.items():
-                counter.add_metric([reading.detector.name, sensor], count)
+        for snapshot in self.snapshots:
+            for sensor, count in snapshot.meters.missing.items():
+                counter.add_metric([snapshot.detector.name, sensor], count)
         yield counter
         for name, (meaning, _) in _HISTOGRAMS.items():
             family = HistogramMetricFamily(f"latentwatch_{name}", meaning, labels=["detector"])
-            for reading in self.readings:
-                histogram = reading.meters.histograms[name]
-                family.add_metric([reading.detector.name], histogram.buckets(), histogram.sum)
+            for snapshot in self.snapshots:
+                histogram = snapshot.meters.histograms[name]
+                family.add_metric([snapshot.detector.name], histogram.buckets(), histogram.sum)
             yield family
         gauges: dict[str, GaugeMetricFamily] = {}
-        for reading in self.readings:
-            for name, meaning, value, labels in _gauges(reading):
+        for snapshot in self.snapshots:
+            for name, meaning, value, labels in _gauges(snapshot):
                 gauge = gauges.setdefault(name, GaugeMetricFamily(f"latentwatch_{name}", meaning))
-                gauge.add_sample(gauge.name, {"detector": reading.detector.name, **labels}, value)
+                gauge.add_sample(gauge.name, {"detector": snapshot.detector.name, **labels}, value)
         yield from gauges.values()
 
 
-def _gauges(reading: Reading) -> Iterator[tuple[str, str, float, dict[str, str]]]:
-    active, totals = reading.detector.active, reading.totals
+def _gauges(snapshot: Snapshot) -> Iterator[tuple[str, str, float, dict[str, str]]]:
+    active, totals = snapshot.detector.active, snapshot.totals
     about = {"model": active.model.id, "device": active.model.runtime.device}
     yield "model_info", "The active model, and the device that runs it", 1, about
     yield "threshold", "Records that score above this are flagged", active.threshold, {}
-    yield "partitions_owned", "Partitions that this replica works on", reading.partitions, {}
+    yield "partitions_owned", "Partitions that this replica works on", snapshot.partitions, {}
     yield "redis_up", "Whether Redis answered", totals is not None, {}
     if totals:
         yield "backlog_records", "Records that wait to be scored", totals.backlog, {}
@@ -163,7 +163,7 @@ def _gauges(reading: Reading) -> Iterator[tuple[str, str, float, dict[str, str]]
         meaning = "Whether scoring waits for this consumer group to acknowledge its entries"
         yield "paused", meaning, bool(totals.paused_by), {"group": totals.paused_by or ""}
         yield "open_incidents", "Incidents that have not closed", totals.open_incidents, {}
-    if drift := reading.drift:
+    if drift := snapshot.drift:
         yield "drifted", "Whether live records have moved away from training", drift["drifted"], {}
         yield "score_drift", "The live median score over training's", drift["score_ratio"], {}
         for sensor in drift["sensors"]:

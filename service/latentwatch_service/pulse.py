@@ -72,18 +72,15 @@ class Taker:
     def take(self, now: float) -> list[bytes]:
         if not self._scores:
             return []
-        scores, manifest, graph = (
-            np.concatenate(self._scores),
-            self._model.manifest,
-            self._model.graph,
-        )
+        scores, graph = np.concatenate(self._scores), self._model.graph
         scores = scores[~np.isnan(scores)]
         first = round(np.log10(LOWEST) * BINS_PER_DECADE)
         places = np.log10(scores.clip(LOWEST, HIGHEST)) * BINS_PER_DECADE - first
         counts = np.bincount(places.astype(int))
-        inputs = np.concatenate([*self._inputs, graph.centre[None]])
+        inputs = np.concatenate([*self._inputs, graph.centre[None]])  # never empty
         shifts = np.nan_to_num((inputs - graph.centre) / graph.scale).clip(-10, 10).mean(axis=0)
-        low, high = np.array(manifest.usual_range).T
+        low, high = np.array(self._model.manifest.usual_range).T
+        outside = ((inputs < low) | (inputs > high)).sum(axis=0) / max(self._looks, 1)
         pulse = Pulse(
             model=self._model.id,
             time=now,
@@ -93,11 +90,9 @@ class Taker:
             assets=dict(Counter(self._highest).most_common(MOST_NAMES)),
             flagged_assets=dict(self._assets.most_common(MOST_NAMES)),
             flagged_tags=dict(self._tags.most_common(MOST_NAMES)),
-            looks=len(inputs) - 1,
+            looks=self._looks,
             shifts=shifts.round(3).tolist(),
-            outside=(((inputs < low) | (inputs > high)).sum(axis=0) / max(len(inputs) - 1, 1))
-            .round(3)
-            .tolist(),
+            outside=outside.round(3).tolist(),
         )
         self._start()
         return [msgspec.json.encode(pulse)]

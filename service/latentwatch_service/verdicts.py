@@ -56,15 +56,8 @@ def _events(
     model, rows = scores.model, list(tops)
     own = intake.batch.take(rows)
     meta, tags, missing = own.meta, model.manifest.tag_columns, own.missing(model.sensors)
-    for at, (row, score, error, top_sensors) in enumerate(
-        zip(
-            rows,
-            scores.score[rows].tolist(),
-            scores.reconstruction_error[rows].tolist(),
-            tops.values(),
-            strict=True,
-        )
-    ):
+    score, error = scores.score[rows].tolist(), scores.reconstruction_error[rows].tolist()
+    for at, (row, top_sensors) in enumerate(tops.items()):
         (entry_id, _), place = intake.origin(row)
         time = meta["time"][at]
         yield Event(
@@ -72,12 +65,12 @@ def _events(
             id=meta["id"][at],
             asset=meta["asset"][at],
             time=_arrival(entry_id) if time is None else time,
-            score=score,
-            reconstruction_error=error,
+            score=score[at],
+            reconstruction_error=error[at],
             threshold=scores.threshold,
             model=model.id,
             top_sensors=top_sensors,
-            tags={tag: meta[tag][at] for tag in tags},
+            tags={tag: meta[tag][at] for tag in tags} if tags else {},
             missing=missing.get(at, []),
         )
 

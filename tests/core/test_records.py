@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from latentwatch import LatentwatchError, block
 from latentwatch.errors import TooLargeError
+from latentwatch.lenient import MAX_RECORDS
 from latentwatch.manifest import Columns
-from latentwatch.records import MAX_RECORDS, RecordReader, Rows
+from latentwatch.records import RecordReader, Rows
 
 COLUMNS = Columns(sensors=("a", "b"), time_column="stamp", tag_columns=("site",))
 READER = RecordReader(COLUMNS)

@@ -146,10 +146,8 @@ def _drifts(values: Floats, rows: Rows, fewest_samples: int) -> Mask:
 
 
 def _less_asset_means(values: Floats, rows: Rows) -> Floats:
-    means = np.array([np.bincount(rows.slots, column) for column in values.T]) / np.bincount(
-        rows.slots
-    )
-    centred: Floats = values - means.T[rows.slots]
+    sums = np.array([np.bincount(rows.slots, column) for column in values.T])
+    centred: Floats = values - (sums / np.bincount(rows.slots)).T[rows.slots]
     return centred
 
 

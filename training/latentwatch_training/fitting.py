@@ -22,7 +22,7 @@ Weights = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class History:
+class Curves:
     """The mean error of one size at each check."""
 
     steps: list[int]
@@ -32,7 +32,7 @@ class History:
 
 def fit(
     sizes: Sequence[int], blocks: Blocks, recipe: Recipe, advance: Callable[[float], None]
-) -> list[tuple[nn.Module, History]]:
+) -> list[tuple[nn.Module, Curves]]:
     """Each size keeps the weights of its own best check. `advance` hears the share done."""
     device = torch.device(recipe.device)
     calibration = torch.from_numpy(blocks.calibration).to(device)
@@ -88,7 +88,7 @@ def fit(
     _unstack(best, networks)
     by_size = torch.stack(curves).permute(2, 1, 0).tolist()
     return [
-        (nn.Sequential(clamp, network).eval(), History(steps, *curve))
+        (nn.Sequential(clamp, network).eval(), Curves(steps, *curve))
         for network, curve in zip(networks, by_size, strict=True)
     ]
 

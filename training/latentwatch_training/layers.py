@@ -23,9 +23,8 @@ def sweep_layers(
     """Try each width and depth at the chosen size, and at a few across the sweep."""
     swept = [trial.point.bottleneck for trial in trials]
     spread = np.linspace(0, len(swept) - 1, SIZES - 1).round().astype(int)
-    sizes = {swept[place] for place in spread} | {
-        choose(trials, len(blocks.centre)).point.bottleneck
-    }
+    chosen = choose(trials, len(blocks.centre)).point.bottleneck
+    sizes = {chosen, *(swept[place] for place in spread)}
     grid: dict[Layers, Sequence[Trial]] = {}
     for layers in _shapes(recipe):
         if layers == recipe.layers:

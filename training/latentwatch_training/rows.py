@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from latentwatch.batch import Batch, Floats
+from latentwatch.batch import Floats, asset_names
 from latentwatch.cells import numbers as as_numbers
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.history import History, Ints, Mask
@@ -80,7 +80,7 @@ def select_rows(data: object, recipe: Recipe) -> Rows:
 
     found = examine(table)
     columns = found.columns
-    assets = Batch(np.empty((len(table), 0)), meta_scalars(table, columns, ["asset"])).assets()
+    assets = asset_names(meta_scalars(table, columns, ["asset"]).get("asset"), len(table))
     times = seconds(table, columns)
     numbers = _in_sequence(assets, times)
     numbers = healthy_period(numbers, assets, times, recipe)
@@ -108,11 +108,8 @@ def select_rows(data: object, recipe: Recipe) -> Rows:
     numbers = numbers[usable[numbers]]
     values = batch.values[numbers]
     if (gaps := np.isnan(values).sum(axis=0)).any():
-        name, worst = (
-            found.columns.sensors[gaps.argmax()],
-            table[found.columns.sensors[gaps.argmax()]],
-        )
-        text = worst.filter(as_numbers(worst)[1])
+        name = found.columns.sensors[gaps.argmax()]
+        text = table[name].filter(as_numbers(table[name])[1])
         example = f" (such as {reprlib.repr(text[0])})" if len(text) else ""
         notices.append(
             f"Estimated {gaps.sum():,} missing readings from the others, "
@@ -123,14 +120,8 @@ def select_rows(data: object, recipe: Recipe) -> Rows:
         marked = _marked(table[recipe.label_column])[numbers]
         notices.append(f"Left out {marked.sum():,} rows that {recipe.label_column!r} marks.")
     if (count := np.sum(~marked)) < FEWEST_ROWS:
-        raise LatentwatchError(
-            " ".join(
-                [
-                    f"only {count} rows can be trained on; give at least {FEWEST_ROWS}.",
-                    *notices[-2:],
-                ]
-            )
-        )
+        shortage = f"only {count} rows can be trained on; give at least {FEWEST_ROWS}."
+        raise LatentwatchError(" ".join([shortage, *notices[-2:]]))
     if not (np.fmax.reduce(values[~marked]) > np.fmin.reduce(values[~marked])).any():
         raise LatentwatchError("every sensor is constant; give data in which the readings vary")
     in_order = bool(columns.time_column or recipe.asset_baseline or recipe.counters)
@@ -143,11 +134,8 @@ def _in_sequence(assets: list[str], times: Floats) -> Ints:
     slots = History().slots(assets, len(assets))
     order = np.argsort(slots, kind="stable")
     backward = (np.diff(times[order]) < 0) & (np.diff(slots[order]) == 0)
-    return (
-        np.argsort(times, kind="stable")
-        if backward.sum() > len(times) / 10
-        else np.arange(len(times))
-    )
+    is_shuffled = backward.sum() > len(times) / 10
+    return np.argsort(times, kind="stable") if is_shuffled else np.arange(len(times))
 
 
 def _check_sensors(found: Survey, recipe: Recipe) -> None:

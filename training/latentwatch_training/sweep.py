@@ -13,7 +13,7 @@ from latentwatch.errors import LatentwatchError
 from latentwatch.manifest import SweepPoint
 from latentwatch_training import roc
 from latentwatch_training.blocks import Blocks, Scaled
-from latentwatch_training.fitting import History, fit
+from latentwatch_training.fitting import Curves, fit
 from latentwatch_training.networks import error, projection
 from latentwatch_training.recipe import Recipe
 
@@ -39,7 +39,7 @@ DETECTION_KEPT, DETECTION_SLACK = 0.85, 0.03
 class Trial:
     point: SweepPoint
     network: nn.Module
-    history: History | None  # PCA has none
+    curves: Curves | None  # PCA has none
     roc: tuple[Floats, Floats]
 
 
@@ -113,7 +113,7 @@ def _coarse(largest: int) -> list[int]:
 
 
 def _judge(
-    size: int, network: nn.Module, history: History | None, blocks: Blocks, recipe: Recipe
+    size: int, network: nn.Module, curves: Curves | None, blocks: Blocks, recipe: Recipe
 ) -> Trial:
     @torch.no_grad()
     def errors(block: Scaled) -> Floats:
@@ -128,4 +128,4 @@ def _judge(
         one_column_auc=roc.auc(normal, errors(blocks.one_column)),
         labelled_auc=roc.auc(normal, errors(blocks.anomalies)) if len(blocks.anomalies) else None,
     )
-    return Trial(point, network, history, roc.curve(normal, permuted))
+    return Trial(point, network, curves, roc.curve(normal, permuted))

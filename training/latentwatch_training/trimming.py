@@ -41,7 +41,6 @@ def find_faults(rows: Rows, inputs: Floats, candidates: Mask) -> Mask:
     if not moving.any():
         return np.zeros(len(inputs), bool)
     scaled = (inputs[:, moving] - np.median(sample[:, moving], axis=0)) / (high - low)[moving] * 3
-    faulty = np.zeros(len(inputs), bool)
     bulk = tamed(thinned(scaled[candidates]))
     core = bulk
     for _ in range(ROUNDS):
@@ -88,9 +87,8 @@ def as_periods(rows: Rows, faulty: Mask) -> list[Period]:
     """Runs of trimmed rows, longest first."""
     order = rows.by_asset
     places = np.flatnonzero(faulty[order])
-    apart = (np.diff(places) > (MARGIN if rows.in_order else 0)) | (
-        np.diff(rows.slots[order[places]]) != 0
-    )
+    is_other_asset = np.diff(rows.slots[order[places]]) != 0
+    apart = is_other_asset | (np.diff(places) > (MARGIN if rows.in_order else 0))
     periods = []
     for run in np.split(order[places], np.flatnonzero(apart) + 1) if len(places) else []:
         ends = run[[0, -1]]

@@ -31,13 +31,8 @@ class Backtest:
     def add(self, scores: Scores, meta: dict[str, pl.Series]) -> None:
         numbers = np.arange(self._rows + 1.0, self._rows + 1 + len(scores))
         seconds = seconds_in(meta["time"]) if "time" in meta else numbers
-        seconds = (
-            pl.Series(seconds, nan_to_null=True)
-            .forward_fill()
-            .backward_fill()
-            .fill_null(0)
-            .to_numpy()
-        )
+        known = pl.Series(seconds, nan_to_null=True)
+        seconds = known.forward_fill().backward_fill().fill_null(0).to_numpy()
         self._rows += len(scores)
         self._first, self._last = seconds.min(initial=self._first), seconds.max(initial=self._last)
         if "asset" in meta:
@@ -58,9 +53,8 @@ class Backtest:
         )
         kinds = table.filter(state="opened")["kind"].value_counts(sort=True)
         summary = f"{kinds['count'].sum():,} incidents"
-        summary += f" ({', '.join(f'{count:,} {kind}' for kind, count in kinds.rows())})" * bool(
-            len(kinds)
-        )
+        if len(kinds):
+            summary += f" ({', '.join(f'{count:,} {kind}' for kind, count in kinds.rows())})"
         if (span := self._last - self._first) > 0:
             still_open = (own.get("anomaly") for own in self._tracker.episodes.values())
             in_alarm = sum(x.ended - x.started for x in still_open if x and x.entries)

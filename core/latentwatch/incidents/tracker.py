@@ -52,7 +52,8 @@ class Tracker:
         self.episodes = {asset: own for state in states for asset, own in state.episodes.items()}
         self._model, self._threshold, self._rules = model, threshold, rules
         gap, given = model.manifest.conditioning.max_gap, rules.silent_seconds
-        self.silence = (gap and max(gap, SHORTEST_SILENCE) if given is None else given) or math.inf
+        by_model = max(gap, SHORTEST_SILENCE) if gap else math.inf
+        self.silence = by_model if given is None else given or math.inf  # seconds
         self._stuck_looks = np.array([looks or 2**31 for looks in model.manifest.stuck_looks])
 
     def to_bytes(self) -> bytes:
@@ -108,16 +109,13 @@ class Tracker:
         # With no time of its own, only a record that keeps coming is known not to be a replay.
         lasted = arrivals - began[runs.slots][runs.run] >= self.silence
         live = np.where(seconds == arrivals, lasted, np.abs(arrivals - seconds) < self.silence)
-        earlier, arrived = (
-            runs.previous(seconds, array("time")),
-            runs.previous(arrivals, array("arrived")),
-        )
+        earlier = runs.previous(seconds, array("time"))
+        arrived = runs.previous(arrivals, array("arrived"))
         was_live = runs.previous(live, array("live", (), bool))
         timed_alike = np.where(seconds == arrivals, was_live, live == was_live)
         gaps = (seconds - earlier > self.silence) & (arrived != 0) & timed_alike
-        for place in np.flatnonzero(
-            gaps | (runs.is_first & self._holding(runs, "silent"))
-        ).tolist():
+        resumes = runs.is_first & self._holding(runs, "silent")
+        for place in np.flatnonzero(gaps | resumes).tolist():
             row = int(rows[place])
             episode = self.episodes.get(seen.assets[row], {}).get("silent")
             if episode is None:
@@ -137,7 +135,7 @@ class Tracker:
             if start <= place:
                 continue  # it is part of an episode that began earlier
             asset = seen.assets[rows.item(start)]
-            episode = self.episodes.get(asset, _NONE).get("anomaly")
+            episode = self.episodes.get(asset, {}).get("anomaly")
             episode = episode or self._begin(seen, rows.item(start), "anomaly")
             for place in range(start, last + 1):
                 row = rows.item(place)
@@ -161,11 +159,9 @@ class Tracker:
             return
         rows, runs = seen.rows[places], Runs(seen.runs.slots[seen.runs.run[places]])
         looks = seen.scores.batch.values[rows]
-        state = (
-            array(f"{prefix}:look", (len(names),)),
-            array(f"{prefix}:same", (len(names),), np.int32),
-        )
-        repeats = sensors.repeats(looks, runs, *state)
+        last = array(f"{prefix}:look", (len(names),))
+        counts = array(f"{prefix}:same", (len(names),), np.int32)
+        repeats = sensors.repeats(looks, runs, last, counts)
         held = self._holding(runs, "missing") | self._holding(runs, "stuck")
         if repeats.max() < sensors.MISSING_LOOKS - 1 and not held.any():
             return
@@ -178,15 +174,14 @@ class Tracker:
             differs = (faulty != np.roll(faulty, 1, axis=0)).any(axis=1) & ~runs.is_first
             starts = runs.is_first & (faulty.any(axis=1) | self._holding(runs, kind))
             for look in np.flatnonzero(differs | starts).tolist():
-                yield from self._sensor_change(
-                    seen, int(rows[look]), kind, list(compress(names, faulty[look].tolist()))
-                )
+                at_fault = list(compress(names, faulty[look].tolist()))
+                yield from self._sensor_change(seen, int(rows[look]), kind, at_fault)
 
     def _sensor_change(
         self, seen: _Seen, row: int, kind: Kind, faulty: list[str]
     ) -> Iterator[_Change]:
         """A frozen logger is one fault, so an asset's sensors share one incident."""
-        episode = self.episodes.get(seen.assets[row], _NONE).get(kind)
+        episode = self.episodes.get(seen.assets[row], {}).get(kind)
         if episode and not faulty:
             episode.ended = float(seen.seconds[row])
             yield self._change(seen, row, episode, "closed")
@@ -231,10 +226,8 @@ class Tracker:
         state: State,
         top: list[SensorShare] | None = None,
     ) -> _Change:
-        entry, ids = (
-            self._entry(episode, state, float(seen.seconds[row])),
-            seen.scores.batch.meta.get("id"),
-        )
+        entry = self._entry(episode, state, float(seen.seconds[row]))
+        ids = seen.scores.batch.meta.get("id")
         entry.id, entry.score = ids[row] if ids else None, float(seen.scores.score[row])
         entry.reconstruction_error = float(seen.scores.reconstruction_error[row])
         entry.top_sensors = top or episode.top_sensors
@@ -261,6 +254,3 @@ class Tracker:
             model=self._model.id,
             top_sensors=[],
         )
-
-
-_NONE: Mapping[str, Episode] = {}

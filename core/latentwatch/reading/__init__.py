@@ -1,5 +1,5 @@
 """The one reader of data files, for every command: as loggers, historians and people save them."""
 
-from latentwatch.reading.files import Reader
+from latentwatch.reading.reader import Reader
 
 __all__ = ["Reader"]

@@ -4,10 +4,7 @@ import logging
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import (
-    Path,
-    Request,
-)
+from fastapi import Path, Request
 from pydantic import TypeAdapter
 
 from latentwatch.batch import MAX_NAME_LENGTH
@@ -15,7 +12,7 @@ from latentwatch.incidents.entries import Rules, read_rules
 from latentwatch.keys import partition_of
 from latentwatch_service import dead_letters, schemas
 from latentwatch_service.entries import RESET
-from latentwatch_service.routes.common import One, admin_router, caller
+from latentwatch_service.routes.routers import One, admin_router, caller
 from latentwatch_service.settings import Settings
 
 log = logging.getLogger("latentwatch")

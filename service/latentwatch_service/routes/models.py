@@ -4,16 +4,12 @@ from itertools import chain
 from typing import Annotated
 
 import msgspec
-from fastapi import (
-    Query,
-    Request,
-    Response,
-)
+from fastapi import Query, Request, Response
 
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.model import Model
 from latentwatch_service import schemas
-from latentwatch_service.routes.common import After, One, admin_router, caller
+from latentwatch_service.routes.routers import After, One, admin_router, caller
 from latentwatch_service.service import Served
 from latentwatch_service.settings import Settings
 

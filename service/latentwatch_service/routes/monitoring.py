@@ -6,22 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 import prometheus_client
-from fastapi import (
-    APIRouter,
-    HTTPException,
-    Response,
-)
+from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import PlainTextResponse
 
 from latentwatch.redis_clients import REDIS_ERRORS
 from latentwatch_service import pulse, schemas
-from latentwatch_service.metrics import Reading, Scrape
-from latentwatch_service.routes.common import (
-    Everything,
-    One,
-    api_router,
-    problems,
-)
+from latentwatch_service.metrics import Scrape, Snapshot
+from latentwatch_service.routes.routers import Everything, One, api_router, problems
 from latentwatch_service.service import Served
 
 PROBE_SECONDS = 1.0  # how long readiness and a scrape wait for Redis
@@ -93,16 +84,16 @@ async def check_readiness(service: Everything) -> schemas.Health:
 
 @probes.get("/metrics", response_class=PlainTextResponse)
 async def read_metrics(service: Everything) -> Response:
-    readings = await asyncio.gather(*map(_reading, service.served.values()))
-    parts = (Scrape(readings), prometheus_client.PROCESS_COLLECTOR)
+    snapshots = await asyncio.gather(*map(_snapshot, service.served.values()))
+    parts = (Scrape(snapshots), prometheus_client.PROCESS_COLLECTOR)
     content = b"".join(map(prometheus_client.generate_latest, parts))
     return Response(content, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _reading(served: Served) -> Reading:
+async def _snapshot(served: Served) -> Snapshot:
     detector, totals, drift = served.detector, None, None
     with suppress(*REDIS_ERRORS):
         async with asyncio.timeout(PROBE_SECONDS):
             totals = await detector.store.totals(detector.active.settings.partitions)
             drift = pulse.drift(await _pulses(served, DRIFT_PULSES), detector.active.model)
-    return Reading(detector, served.meters, len(served.crew.partitions), totals, drift)
+    return Snapshot(detector, served.meters, len(served.crew.partitions), totals, drift)

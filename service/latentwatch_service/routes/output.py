@@ -3,12 +3,10 @@
 from typing import Any
 
 import msgspec
-from fastapi import (
-    Response,
-)
+from fastapi import Response
 
 from latentwatch_service import schemas
-from latentwatch_service.routes.common import After, Limit, One, api_router
+from latentwatch_service.routes.routers import After, Limit, One, api_router
 from latentwatch_service.service import Served
 
 router = api_router("output")

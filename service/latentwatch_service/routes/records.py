@@ -2,13 +2,10 @@
 
 from typing import Annotated
 
-from fastapi import (
-    APIRouter,
-    Header,
-)
+from fastapi import APIRouter, Header
 
 from latentwatch_service import schemas
-from latentwatch_service.routes.common import BODIES, One, api_router, problems
+from latentwatch_service.routes.routers import BODIES, One, api_router, problems
 from latentwatch_service.service import Service
 
 

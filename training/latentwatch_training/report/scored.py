@@ -31,9 +31,8 @@ def write_score_report(
     everyone, flagged = digest.everyone.rows, digest.flagged.rows
     if len(verdicts):
         moves = np.fmax.reduce(everyone) > np.fmin.reduce(everyone)
-        sensors = np.lexsort((~moves, [-digest.blamed[place] for place in range(len(moves))]))[
-            :SENSORS
-        ].tolist()
+        blamed = np.array([digest.blamed[place] for place in range(len(moves))])
+        sensors = np.lexsort((~moves, -blamed))[:SENSORS].tolist()
         figures["time"] = _over_time(verdicts, digest.columns.get("meta time", ""), threshold)
         figures["histogram"] = score_histogram(
             {"all rows": verdicts["score"].to_numpy()}, threshold

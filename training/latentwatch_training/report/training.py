@@ -30,7 +30,7 @@ def write_training_report(study: Study, path: Path) -> None:
         "roc": _roc_curves(study),
         "histogram": score_histogram(study.scores, manifest.threshold),
     }
-    if study.chosen.history:
+    if study.chosen.curves:
         figures["training"] = _training_curves(study)
     if study.grid:
         figures["layers"] = _layers(study.grid)
@@ -119,13 +119,13 @@ def _roc_curves(study: Study) -> Figure:
 def _training_curves(study: Study) -> Figure:
     traces: list[Figure] = []
     for trial, colour in _neighbours(study):
-        assert trial.history
-        shared = {"x": trial.history.steps, "mode": "lines", "legendgroup": colour}
+        assert trial.curves
+        shared = {"x": trial.curves.steps, "mode": "lines", "legendgroup": colour}
         shared["name"] = _name(trial, study)
         dotted = {"color": colour, "dash": "dot", "width": 1}
         traces += [
-            {"y": trial.history.validation, "line": {"color": colour}, **shared},
-            {"y": trial.history.calibration, "line": dotted, "showlegend": False, **shared},
+            {"y": trial.curves.validation, "line": {"color": colour}, **shared},
+            {"y": trial.curves.calibration, "line": dotted, "showlegend": False, **shared},
         ]
     return figure(traces, {"title": "Step"}, {"title": "Mean reconstruction error", "type": "log"})
 

@@ -2,12 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import (
-    APIRouter,
-    Depends,
-    Query,
-    Request,
-)
+from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPBearer
 
 from latentwatch_service import schemas

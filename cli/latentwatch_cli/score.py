@@ -1,0 +1,81 @@
+"""`latentwatch score`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from latentwatch_cli.options import (
+    Data,
+    DateOrder,
+    Device,
+    Output,
+    keep_input,
+    rule_values,
+    train_extra,
+)
+
+
+def score(
+    model: Annotated[Path, Argument(help="A model that `train` wrote.")],
+    data: Data,
+    output: Output,
+    threshold: Annotated[float | None, Option(help="Default: the model's own.")] = None,
+    incidents: Annotated[
+        Path | None, Option(help="Backtest the incident rules, into this .csv or .parquet file.")
+    ] = None,
+    rule: Annotated[
+        list[str] | None, Option(metavar="RULE=VALUE", help="For --incidents, such as on_delay=5.")
+    ] = None,
+    report: Annotated[
+        bool, Option("--report", help="Also write an analysis, as OUTPUT-report.html.")
+    ] = False,
+    tag_column: Annotated[
+        list[str] | None, Option(help="A further category to carry and analyse. May be repeated.")
+    ] = None,
+    date_order: DateOrder = None,
+    device: Device = "auto",
+) -> None:
+    """Score a file: one row out for each row in, in the same order."""
+    from latentwatch.incidents.entries import read_rules
+    from latentwatch.model import Model, check_threshold
+    from latentwatch.offline import Watcher, score_files
+    from latentwatch.reading import Reader
+    from latentwatch.writing import check_output, write_file
+    from latentwatch_cli import terminal
+
+    keep_input(output, model, *data)
+    loaded = Model.load(model, device)
+    threshold = loaded.threshold if threshold is None else check_threshold(threshold)
+    reader, written = Reader(loaded.manifest, date_order), [output]
+    with terminal.progress(quiet=True) as advance:
+        watchers: list[Watcher] = [lambda *_: advance("Scoring", reader.done)]
+        if report:
+            with train_extra():
+                from latentwatch_training.report.digest import Digest
+                from latentwatch_training.report.scored import write_score_report
+            digest = Digest()
+            watchers.append(digest.add)
+        if incidents:
+            from latentwatch.incidents.backtest import Backtest
+
+            check_output(incidents)
+            keep_input(incidents, model, output, *data)
+            backtest = Backtest(loaded, threshold, read_rules(rule_values(rule)))
+            watchers.append(backtest.add)
+        summary = score_files(loaded, reader, data, output, threshold, tag_column or [], watchers)
+    reader.tally.log()
+    terminal.show_gaps(summary.rejected, summary.first_rejected, summary.missing)
+    if incidents:
+        table, sentence = backtest.finish()
+        write_file(table, incidents)
+        written.append(incidents)
+        terminal.out.print(sentence)
+    if report:
+        written.append(output.with_name(f"{output.stem}-report.html"))
+        write_score_report(written[-1], loaded, threshold, summary, digest)
+    terminal.out.print(
+        f"Scored {summary.rows - summary.rejected:,} rows on {loaded.runtime.device}; "
+        f"{summary.flagged:,} are above the threshold of {threshold:.4g}. "
+        f"Wrote {' and '.join(map(str, written))}"
+    )
