@@ -1,17 +1,15 @@
 """Turn records, as JSON or as a stream entry's pairs, into a batch.
 
-Clean input takes a path that is made for the model's own columns and stays in C. Whatever that
-path refuses is read again value by value, as a person would read it.
+Clean input takes a path that stays in C, and input with gaps one that nearly does. Whatever those
+refuse is read again value by value, as a person would read it.
 """
 
 import math
-import re
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import chain, starmap
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from types import GenericAlias
 from typing import Any
 
@@ -19,16 +17,15 @@ import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from latentwatch.batch import MAX_NAME_LENGTH, Batch, Scalar, screened
+from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, screened
+from latentwatch.decoders import Decoder, fields
 from latentwatch.errors import LatentwatchError
-from latentwatch.lenient import as_number, decode_any, within_limit
+from latentwatch.lenient import as_number, decode_any
 from latentwatch.manifest import Columns
 
 CACHED_VALUES = 8192  # as Python floats, so many stay in the cache
 
 Row = tuple[Any, ...]  # the readings, then a value for each meta name
-
-_NEEDS_ESCAPE = re.compile(r'["\\\x00-\x1f]')
 
 
 @dataclass(slots=True)
@@ -37,10 +34,6 @@ class Rows:
 
     rows: list[Row] = field(default_factory=list)
     rejected: dict[int, str] = field(default_factory=dict)
-    lenient: bool = False  # whether any came by the lenient path, and so may hold NaN
-
-
-_CLEAN = Rows()
 
 
 class RecordReader:
@@ -59,9 +52,8 @@ class RecordReader:
         self._packed = struct.Struct(f"{width}d{len(self._names)}?0d")
         self._readings = struct.Struct(f"{width}d")
         self._pick_readings = itemgetter(*self.sensors)
-        self._decode_one, self._decode_clean, self._decode_lines = _clean_decoders(
-            self.sensors, self._names
-        )
+        self._clean = Decoder(self.sensors, self._names, gaps=False)
+        self._gappy = Decoder(self.sensors, self._names, gaps=True)
         self._decode_readings = msgspec.json.Decoder(GenericAlias(tuple, (float,) * width)).decode
         self._pair_names: list[bytes] = []
         self._pick_pairs: Callable[[Sequence[bytes]], Sequence[bytes]] | None = None
@@ -69,32 +61,36 @@ class RecordReader:
 
     def read(self, body: bytes) -> Batch:
         """One record or many. Raises if the body is not JSON."""
-        if (records := self._decode(body)) is not None:
+        if (records := self._clean.all(body)) is not None:
             return self.batch_of(records)
+        # An empty object would get a field for every sensor, so a flood of them must not.
+        is_dense = body.count(b"{") * len(self.sensors) * 3 <= len(body)
+        if is_dense and (batch := self._batch_with_gaps(self._gappy.all(body))):
+            return batch
         rows = Rows()
         self._add_leniently(rows, body)
         return self.batch(rows)
 
     def read_each(self, bodies: Sequence[bytes]) -> Batch | None:
-        """Bodies of one clean record each, or else None."""
-        step = max(1, CACHED_VALUES // len(self.sensors))
-        try:
-            parts = (bodies[start : start + step] for start in range(0, len(bodies), step))
-            batches = [self.batch_of(list(map(self._decode_one, part))) for part in parts]
-        except (ValueError, RecursionError):
-            return None
+        """Bodies of one usable record each, or else None."""
+        step, batches = max(1, CACHED_VALUES // len(self.sensors)), []
+        for start in range(0, len(bodies), step):
+            part = bodies[start : start + step]
+            if records := self._clean.each(part):
+                batches.append(self.batch_of(records))
+            elif batch := self._batch_with_gaps(self._gappy.each(part)):
+                batches.append(batch)
+            else:
+                return None
         return Batch.concatenate(batches) if batches else None
 
     def decode_one(self, body: bytes) -> Any:
         """A record that has every reading for certain, for `batch_of`; or else None."""
-        try:
-            return None if self.columns.missing_values else self._decode_one(body)
-        except (ValueError, RecursionError):
-            return None
+        return None if self.columns.missing_values else self._clean.one(body)
 
     def add_json(self, to: Rows, body: bytes) -> None:
         """Raises, adding nothing, if the body is not JSON."""
-        if (records := self._decode(body)) is None:
+        if (records := self._clean.all(body)) is None:
             self._add_leniently(to, body)
         else:
             to.rows.extend(map(astuple, records))
@@ -117,7 +113,6 @@ class RecordReader:
         self.add_record(to, dict(zip(text[::2], text[1::2], strict=True)))
 
     def add_record(self, to: Rows, record: object) -> None:
-        to.lenient = True
         try:
             if not isinstance(record, dict):
                 raise LatentwatchError("a record must be a JSON object of sensor names and numbers")
@@ -130,19 +125,31 @@ class RecordReader:
         to.rows.append(self._blank)
 
     def batch(self, read: Rows) -> Batch:
-        return self._assemble(read.rows, read.rows, itemgetter, read)
+        values, meta = self._matrix(read.rows), self._meta_of(read.rows, itemgetter)
+        return screened(values, meta, self.columns, read.rejected)
 
     def batch_of(self, records: Sequence[Any]) -> Batch:
         """Each row is packed as it is made, while it is still in the cache."""
-        return self._assemble(map(astuple, records), records, _field, _CLEAN)
+        values, meta = self._matrix(map(astuple, records)), self._meta_of(records, fields)
+        if self.columns.missing_values:
+            return screened(values, meta, self.columns)
+        return Batch(values, meta, is_complete=True)
 
-    def _assemble(
-        self, rows: Iterable[Row], items: Sequence[Any], picker: Callable[[int], Any], read: Rows
-    ) -> Batch:
-        packed = b"".join(starmap(self._packed.pack, rows))
-        values = np.ndarray(
-            (len(items), len(self.sensors)), float, packed, 0, (self._packed.size, 8)
-        )
+    def _batch_with_gaps(self, records: Sequence[Any] | None) -> Batch | None:
+        """None if any holds too little, for it may be in another form, such as Telegraf's."""
+        if not records:
+            return None
+        values = np.array(list(map(fields(*range(len(self.sensors))), records)), float)
+        batch = screened(values, self._meta_of(records, fields), self.columns)
+        return None if batch.rejected else batch
+
+    def _matrix(self, rows: Iterable[Row]) -> Floats:
+        packed, size = b"".join(starmap(self._packed.pack, rows)), self._packed.size
+        return np.ndarray((len(packed) // size, len(self.sensors)), float, packed, 0, (size, 8))
+
+    def _meta_of(
+        self, items: Sequence[Any], picker: Callable[[int], Any]
+    ) -> dict[str, Sequence[Scalar]]:
         meta: dict[str, Sequence[Scalar]] = {}
         for key, place, next_best in self._meta:
             meta[key] = column = list(map(picker(place), items))
@@ -156,20 +163,10 @@ class RecordReader:
                 f"{date} {clock}" if date and clock else time
                 for date, clock, time in zip(dates, clocks, meta["time"], strict=True)
             ]
-        if read.lenient or self.columns.missing_values:
-            return screened(values, meta, self.columns, read.rejected)
-        return Batch(values, meta, read.rejected, not read.rejected)
+        return meta
 
     def _place(self, meta_name: str) -> int:
         return len(self.sensors) + self._names.index(meta_name)
-
-    def _decode(self, body: bytes) -> list[Any] | None:
-        try:
-            is_lines = body[:1] == b"{" and b"}\n{" in body
-            records = (self._decode_lines if is_lines else self._decode_clean)(body)
-        except (ValueError, RecursionError):
-            return None
-        return within_limit(records) if type(records) is list else [records]
 
     def _add_leniently(self, to: Rows, body: bytes) -> None:
         for record in decode_any(body, self.columns):
@@ -203,29 +200,7 @@ class RecordReader:
         return values
 
 
-@cache
-def _field(place: int) -> Callable[[Any], Any]:
-    return attrgetter(f"f{place}")
-
-
 def _name(content: bytes) -> str:
     if len(content) > MAX_NAME_LENGTH:
         raise ValueError
     return content.decode()
-
-
-def _clean_decoders(sensors: Sequence[str], names: Sequence[str]) -> list[Callable[[bytes], Any]]:
-    """For one record; for one or an array; and for a record on each line."""
-    keys = [*sensors, *names]
-    if any(map(_NEEDS_ESCAPE.search, keys)):
-        return [_refuse] * 3  # msgspec cannot give a field such a name
-    fields: list[Any] = [(f"f{place}", float) for place in range(len(sensors))]
-    fields += [(f"f{place}", Scalar, None) for place in range(len(sensors), len(keys))]
-    rename = {f"f{place}": key for place, key in enumerate(keys)}
-    record: Any = msgspec.defstruct("Record", fields, rename=rename, gc=False)
-    one = msgspec.json.Decoder(record)
-    return [one.decode, msgspec.json.Decoder(list[record] | record).decode, one.decode_lines]
-
-
-def _refuse(body: bytes) -> None:
-    raise ValueError

@@ -115,3 +115,21 @@ def test_a_damaged_block_is_read_or_refused_but_never_crashes(data):
         assert "damaged" in str(error)
     else:
         assert np.shape(batch.values) == (len(batch.meta["id"]), 2)
+
+
+@given(
+    st.lists(
+        st.dictionaries(st.sampled_from("abcdx"), st.none() | st.floats(-1e9, 1e9), min_size=1),
+        min_size=1,
+        max_size=6,
+    )
+)
+def test_records_with_gaps_read_alike_on_every_path(records):
+    reader, rows = RecordReader(Columns(sensors=tuple("abcd"))), Rows()
+    for record in records:
+        reader.add_record(rows, record)
+    expected, bodies = reader.batch(rows), [json.dumps(record).encode() for record in records]
+    batches = [reader.read(json.dumps(records).encode()), reader.read(b"\n".join(bodies))]
+    for batch in batches if expected.rejected else [*batches, reader.read_each(bodies)]:
+        np.testing.assert_array_equal(batch.values, expected.values)
+        assert batch.rejected == expected.rejected
