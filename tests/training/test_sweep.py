@@ -52,7 +52,7 @@ def test_training_stops_early_once_validation_stops_improving():
     recipe = Recipe(bottleneck=3, steps=4000, device="cpu")
     noise = np.random.default_rng(0).normal(size=(50, 20))
     [trial] = sweep_autoencoder(blocks_of(noise, recipe), recipe, lambda *_: None)
-    assert trial.history.steps[-1] < 2000
+    assert trial.curves.steps[-1] < 2000
 
 
 def test_validation_is_the_newest_rows_and_the_faulty_blocks_are_permuted_from_it():
