@@ -7,7 +7,7 @@ demo: .venv/.train
 	$(BIN)/latentwatch demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
