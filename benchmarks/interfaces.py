@@ -7,6 +7,7 @@ import argparse
 import logging
 import tempfile
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 from benchmarks import rates, workload
@@ -25,54 +26,46 @@ BODIES = {
 }
 
 
+def per_second(records, action, *arguments, runs=1):
+    return records / rates.best_of(lambda: action(*arguments), runs)
+
+
 def offline(path, table, folder):
-    model, one = (
-        Model.load(path, "cpu"),
-        table.select(Model.load(path, "cpu").sensors)[:1].to_numpy(),
-    )
-    yield (
-        "`Model.score`, one row",
-        200 / rates.best_of(lambda: [model.score(one) for _ in range(200)]),
-    )
-    yield "`Model.score`, a large frame", len(table) / rates.best_of(lambda: model.score(table), 1)
+    model = Model.load(path, "cpu")
+    one = table.select(model.sensors)[:1].to_numpy()
+    yield "`Model.score`, one row", per_second(1, model.score, one, runs=500)
+    yield "`Model.score`, a large frame", per_second(len(table), model.score, table)
     for suffix, write in ((".csv", table.write_csv), (".parquet", table.write_parquet)):
         write(data := folder / f"in{suffix}")
-        command = "score", path, data, "-o", folder / f"out{suffix}"
-        yield (
-            f"`score`, a large `{suffix}`",
-            len(table) / rates.best_of(lambda c=command: run(*c, check=True), 1),
-        )
+        command = partial(run, "score", path, data, "-o", folder / f"out{suffix}", check=True)
+        yield f"`score`, a large `{suffix}`", per_second(len(table), command)
 
 
 def online(path, table):
-    sensors = len(Model.load(path, "cpu").sensors)
-    part, records = table[:1000], 1000 * max(4, 2500 // sensors)
+    def scoring(part, encode, connections=4):
+        return rates.scoring(service.url, service.model, part, encode(part), connections, 2, 1)[0]
+
+    def send(part):
+        service.client.send(part)
+        service.drained()
+
     with rates.served(path) as service:
+        part, records = table[:1000], 1000 * max(4, 2500 // len(service.model.sensors))
         for form, encode in BODIES.items():
-            yield (
-                f"`/v1/score`, {form}",
-                rates.scoring(service.url, service.model, part, encode(part), 4, 1, 1)[0],
-            )
+            yield f"`/v1/score`, {form}", scoring(part, encode)
         yield (
-            "`/v1/score`, one record",
-            rates.scoring(service.url, service.model, part[:1], as_json(part[:1]), 64, 1, 1)[0],
+            "`/v1/score`, JSON, a sensor down",
+            scoring(part.with_columns(sensor_00=None), as_json),
         )
-        yield "`/v1/records`, JSON", rates.ingest(service, table[:16_000], as_json, 4, 1, 1)
-        yield "`/v1/records`, one record", rates.ingest(service, table[:16], as_json, 64, 1, 1)
+        yield "`/v1/score`, one record", scoring(part[:1], as_json, 64)
+        yield "`/v1/records`, JSON", rates.ingest(service, table[:16_000], as_json, 4, 2, 1)
+        yield "`/v1/records`, one record", rates.ingest(service, table[:16], as_json, 64, 2, 1)
         for form in ("JSON", "pairs"):
-            yield f"XADD, {form}", rates.drain(service, part, form, records // 2000 * 1000, 1)
+            yield f"XADD, {form}", rates.drain(service, part, form, records, 1)
         many = table[: 5 * records]
-        for title, threshold in (
-            ("`Client.send`, a frame", service.model.threshold),
-            ("the same, all flagged", 0),
-        ):
-            service.client.set_threshold(threshold)
-            many = many if threshold else many[:20_000]
-            yield (
-                title,
-                len(many)
-                / rates.best_of(lambda m=many: (service.client.send(m), service.drained()), 1),
-            )
+        yield "`Client.send`, a frame", per_second(len(many), send, many)
+        service.client.set_threshold(0)
+        yield "the same, all flagged", per_second(len(many[:50_000]), send, many[:50_000])
 
 
 def main():

@@ -24,20 +24,26 @@ def measure(title, *arguments):
 
 
 def main():
-    print("| Job, at 52 sensors | Seconds | Peak MB |\n|---|--:|--:|")
-    table = plant(100_000, assets=100)
+    def train(sensors):
+        (table := plant(100_000, sensors, assets=100)).write_csv(data)
+        measure(f"`train`, 100,000 rows of {sensors} sensors", "train", data, "-o", model)
+        return table
+
+    print("| Job | Seconds | Peak MB |\n|---|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
-        data, model, out = (Path(scratch, name) for name in ("in.csv", "m.onnx", "out.parquet"))
-        table.write_csv(data)
-        measure("`train`, 100,000 rows", "train", data, "-o", model)
+        names = "in.csv", "in.parquet", "m.onnx", "out.parquet"
+        data, parquet, model, out = (Path(scratch, name) for name in names)
+        train(4)
+        table = train(52)
         rows = table.write_csv(include_header=False)
         for more, total in ((9, "1 million"), (90, "10 million")):
             with data.open("a") as file:
                 file.writelines([rows] * more)
-            measure(f"`score`, {total} rows of CSV", "score", model, data, "-o", out)
+            measure(f"`score`, {total} rows of 52, CSV", "score", model, data, "-o", out)
         data.unlink()
-        pl.concat([table.lazy()] * 100).sink_parquet(data := data.with_suffix(".parquet"))
-        measure("`score`, 10 million rows of Parquet", "score", model, data, "-o", out)
+        pl.concat([table.lazy()] * 100).sink_parquet(parquet)
+        measure("`score`, 10 million rows of 52, Parquet", "score", model, parquet, "-o", out)
+        train(500)  # last, for a child's peak is never under that of this process
 
 
 if __name__ == "__main__":

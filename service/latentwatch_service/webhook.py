@@ -81,10 +81,10 @@ async def deliver(webhook: Webhook, detector: Detector, meters: Meters) -> None:
                     body = msgspec.json.encode(
                         message | {"timestamp": datetime.fromtimestamp(written, UTC)}
                     )
-                    while (
-                        not await accepted(incident["event_id"], body)
-                        and time.time() < written + GIVE_UP_SECONDS
-                    ):
+                    while not await accepted(incident["event_id"], body):
+                        if time.time() > written + GIVE_UP_SECONDS:
+                            log.error("%s: the webhook never took %s", detector.name, entry_id)
+                            break
                         await asyncio.sleep(pause)
                         pause = min(2 * pause, LONGEST_PAUSE)
                     await store.move_webhook_cursor(entry_id)

@@ -29,7 +29,7 @@ export function drawScores(chart, series, threshold) {
   const times = points.map(([time]) => time);
   const [first, last] = [Math.min(...times), Math.max(...times)];
   const range = extent(points.map(([, score]) => score), threshold);
-  const x = linear(first, last, LEFT, width - RIGHT), y = logarithmic(range, height - BOTTOM, TOP);
+  const x = linear(Math.min(first, last - 1), last, LEFT, width - RIGHT), y = logarithmic(range, height - BOTTOM, TOP);
   const across = (value, style) => svg("line", { class: style, x1: LEFT, x2: width - RIGHT, y1: y(value), y2: y(value) });
   const clock = (time, anchor) =>
     svg("text", { x: x(time), y: height - 4, "text-anchor": anchor }, new Date(time * 1000).toLocaleTimeString());
@@ -38,13 +38,18 @@ export function drawScores(chart, series, threshold) {
       across(tick, "grid"),
       svg("text", { x: LEFT - 6, y: y(tick) + 4, "text-anchor": "end" }, number(tick)),
     ]),
-    ...series.map(({ points, hue }) => {
-      const path = points.map(([time, score]) => `${x(time)},${y(score)}`);
-      return svg("path", { class: `series hue-${hue}`, d: `M${path[0]}L${path.join("L")}` });
+    ...series.flatMap(({ points, hue }) => {
+      const path = points.map(([time, score]) => [x(time), y(score)]);
+      const [cx, cy] = path.at(-1); // a file sent at once gives only this point
+      return [
+        svg("path", { class: `series hue-${hue}`, d: `M${path.join("L")}` }),
+        svg("circle", { class: `hue-${hue}`, cx, cy, r: 4, fill: "currentColor" }),
+      ];
     }),
     across(threshold, "limit"),
     svg("text", { x: LEFT + 4, y: y(threshold) - 5 }, `threshold ${number(threshold)}`),
-    ...(last > first ? [clock(first, "start"), clock(last, "end")] : []),
+    ...(last > first + 1 ? [clock(first, "start")] : []),
+    ...(times.length ? [clock(last, "end")] : []),
   );
 }
 
