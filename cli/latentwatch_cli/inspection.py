@@ -49,7 +49,7 @@ def _inspect_data(path: Path, as_json: bool, date_order: DateOrder) -> None:
     from latentwatch_cli import terminal
 
     table = (reader := Reader(date_order=date_order)).read([path])
-    found, tally = survey(table), reader.tally
+    found, tally = survey(table, time_column=reader.long_time), reader.tally
     time = found.columns.time_column
     span = [str(table[time].min()), str(table[time].max())] if time else None
     if as_json:

@@ -18,6 +18,8 @@ MAX_NAME_LENGTH = 256
 WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
     ("", "null", "none", "na", "n/a", "#n/a", "bad", "?", "-", "--", "---"), math.nan
 )
+# A number with a comma that cannot be a thousands separator, as that of 1,234 can.
+DECIMAL_COMMA = r"^[+-]?(\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d{3})$"
 
 Floats = NDArray[np.float64]
 Scalar = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)] | int | float | bool | None

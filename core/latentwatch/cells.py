@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from latentwatch.batch import WORDS
+from latentwatch.batch import DECIMAL_COMMA, WORDS
 
 _TRUTHS = {word: str(value) for word, value in WORDS.items() if not np.isnan(value)}
 
@@ -17,7 +17,10 @@ def numbers(column: pl.Series) -> tuple[pl.Series, pl.Series]:
     values = column.cast(pl.Float64, strict=False)
     if values.null_count() > column.null_count():
         column = column.str.strip_chars().str.to_lowercase().replace(_TRUTHS | {"": None})
-        values = column.str.replace("\N{MINUS SIGN}", "-").cast(pl.Float64, strict=False)
+        column = column.str.replace("\N{MINUS SIGN}", "-")
+        if column.str.contains(DECIMAL_COMMA).any():
+            column = column.str.replace(r"^([+-]?\d+),(\d+)$", "${1}.${2}")
+        values = column.cast(pl.Float64, strict=False)
     return values.fill_null(np.nan), values.is_null() & column.is_not_null()
 
 

@@ -2,13 +2,14 @@
 
 import codecs
 import math
+import re
 import reprlib
 from typing import Any
 
 from pydantic_core import from_json
 
 from latentwatch import telegraf
-from latentwatch.batch import WORDS
+from latentwatch.batch import DECIMAL_COMMA, WORDS
 from latentwatch.errors import LatentwatchError, TooLargeError
 from latentwatch.manifest import Columns
 
@@ -57,6 +58,8 @@ def as_number(sensor: str, value: object) -> float:
         return math.nan
     if isinstance(value, str | int):
         text = str(value).strip().lower()  # by way of text, a huge integer becomes infinity
+        if re.match(DECIMAL_COMMA, text):
+            text = text.replace(",", ".")
         try:
             return WORDS[text] if text in WORDS else float(text)
         except ValueError:

@@ -20,13 +20,19 @@ from latentwatch.times import read_times
 
 def as_table(data: object, columns: Columns = UNKNOWN) -> pl.DataFrame:
     """An array's columns are taken to be the sensors of `columns`, in order."""
-    sensors = columns.sensors
+    if paths := paths_in(data):
+        return Reader(columns).read(paths)
+    table = _as_frame(data, columns.sensors)
+    if set(columns.sensors) <= set(table.columns):
+        return table
+    return Reader(columns).read_frame(table)  # it may be long, or spell its names another way
+
+
+def _as_frame(data: object, sensors: Sequence[str]) -> pl.DataFrame:
     if isinstance(data, pl.DataFrame):
         return data
     if isinstance(data, pl.LazyFrame):
         return data.collect()
-    if paths := paths_in(data):
-        return Reader(columns).read(paths)
     if isinstance(data, np.ndarray):
         values = as_matrix(data, sensors)
         names = sensors or [f"sensor_{place}" for place in range(values.shape[1])]
@@ -164,7 +170,8 @@ def _from_pandas(frame: Any) -> pl.DataFrame:
     if frame.columns.has_duplicates:
         twice = [str(name) for name in frame.columns[frame.columns.duplicated()]]
         raise LatentwatchError(f"the frame has two columns named {listing(twice)}; rename one")
-    floats = frame.select_dtypes(np.float64)  # at once: each look costs 0.1 ms
+    # The plain floats are taken at once, since each look at a column costs 0.1 ms.
+    floats = frame.loc[:, [kind == np.dtype(float) for kind in frame.dtypes]]
     arrays = dict(zip(floats.columns, floats.to_numpy().T, strict=True))
     return pl.DataFrame(
         [

@@ -29,6 +29,7 @@ from latentwatch_service.webhook import Webhook
 log = logging.getLogger("latentwatch")
 
 GRACE_SECONDS = 10  # for requests in flight at a stop
+KEEP_ALIVE_SECONDS = 75  # longer than a sender's minute, and than most proxies wait
 
 
 def serve(config: Config) -> None:
@@ -67,6 +68,7 @@ async def _run(
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=GRACE_SECONDS,
             )
         )

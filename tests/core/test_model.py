@@ -125,3 +125,13 @@ scores = Model.load({str(PUMPS)!r}).score(numpy.ones((2, 6)))
 print(len(scores), os.environ["ORT_DISABLE_TELEMETRY"])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2 1\n"
+
+
+def test_frames_score_alike_with_nullable_columns_decimal_commas_or_a_long_layout(model):
+    plant = simulate(30, pumps=1)
+    plant[0, "flow"] = None
+    expected = pytest.approx(model.score(plant).score)
+    assert model.score(plant.to_pandas().convert_dtypes()).score == expected
+    with_commas = plant.with_columns(pl.col("pressure").cast(pl.String).str.replace(r"\.", ","))
+    assert model.score(with_commas).score == expected
+    assert model.score(plant.unpivot(index=["time", "asset"])).score == expected

@@ -128,3 +128,9 @@ def test_tennessee_eastman_faults_are_found(public_data):
     model = train(runs.filter(run="train"), false_alarm_rate=0.01)
     assert model.score(runs.filter(run="normal")).is_anomaly.mean() < 0.02
     assert model.score(runs.filter(run="fault_19")).is_anomaly[160:].mean() > 0.8
+
+
+def test_the_time_of_a_long_table_is_no_sensor_whatever_its_name():
+    plant = simulate(300, pumps=1).drop("time", "asset").with_columns(SECONDS=pl.int_range(300) / 2)
+    model = train(plant.unpivot(index="SECONDS"), bottleneck=2, steps=50)
+    assert (model.manifest.time_column, len(model.sensors)) == ("SECONDS", 6)

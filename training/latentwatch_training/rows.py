@@ -68,7 +68,7 @@ def select_rows(data: object, recipe: Recipe) -> Rows:
     def examine(table: pl.DataFrame) -> Survey:
         found = survey(
             table,
-            time_column=recipe.time_column,
+            time_column=recipe.time_column or reader.long_time,
             asset_column=recipe.asset_column,
             label_column=recipe.label_column,
             tag_columns=recipe.tag_columns,

@@ -39,7 +39,8 @@ class Reader:
     ) -> None:
         self.tally = Tally()
         self.done = 0.0  # the share of the input that has been read
-        self.order_found: DateOrder | None = None  # these two say how the times were written
+        self.order_found: DateOrder | None = None  # these say how the times were written
+        self.long_time: str | None = None  # the time column of a long table, whatever its name
         self.clock_column: str | None = None
         self._columns, self._date_order = columns, date_order
         self._times = [*times, *filter(None, [columns.time_column])]
@@ -141,6 +142,7 @@ class Reader:
         table = pl.concat(shaped, how="diagonal_relaxed")
         keys = [x for x in table.columns if x.lower() == "asset" or x == self._columns.asset_column]
         time = next(filter(table.__contains__, self._times), time_column(table)) or table.columns[0]
+        self.long_time = time
         yield self._renamed(pivot(table, *long, time, keys, self.tally))
 
     def _tidied(self, piece: pl.DataFrame, orders: dict[Dates, DateOrder]) -> pl.DataFrame:
