@@ -4,6 +4,7 @@ python -m benchmarks.bottleneck trefoil | known | mnist --data FOLDER
 """
 
 import argparse
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,7 @@ def main():
     parser.add_argument("--data", type=Path, help="the folder that holds mnist/ones.npz")
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     options = parser.parse_args()
+    logging.disable(logging.WARNING)
     experiments[options.experiment](options.seeds, options.data)
 
 

@@ -1,7 +1,7 @@
 """JSON decoders that are made for a model's own columns, and so stay in C."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -9,9 +9,12 @@ from typing import Any
 import msgspec
 
 from latentwatch.batch import Scalar
-from latentwatch.lenient import within_limit
+
+# Decoded a little at a time, the floats stay in the cache and reuse the same memory.
+PORTION_BYTES, PORTION_VALUES = 2**17, 8192
 
 _NEEDS_ESCAPE = re.compile(r'["\\\x00-\x1f]')
+_BETWEEN_RECORDS = re.compile(rb"}[ \r]*+(,|\n)\s*+{")
 _MISFIT = (ValueError, RecursionError)
 
 
@@ -27,6 +30,7 @@ class Decoder:
     """
 
     def __init__(self, sensors: Sequence[str], meta_names: Sequence[str], gaps: bool) -> None:
+        self._fewest_bytes = 3 * len(sensors) * gaps  # of a record that has half its readings
         reading = (float | None, None) if gaps else (float,)
         kinds = [reading] * len(sensors) + [(Scalar, None)] * len(meta_names)
         layout: list[Any] = [(f"f{place}", *kind) for place, kind in enumerate(kinds)]
@@ -53,12 +57,26 @@ class Decoder:
 
     def all(self, body: bytes) -> list[Any] | None:
         """Of one record, an array, or a record on each line."""
+        if self._fewest_bytes and body.count(b"{") * self._fewest_bytes > len(body):
+            return None  # a flood of empty objects would each get a field for every sensor
         try:
-            is_lines = body[:1] == b"{" and b"}\n{" in body
+            is_lines = body[:1] == b"{" and b"\n{" in body
             records = (self._lines if is_lines else self._one_or_array)(body)
         except _MISFIT:
             return None
-        return within_limit(records) if type(records) is list else [records]
+        return records if type(records) is list else [records]
+
+
+def portions(body: bytes) -> Iterator[bytes]:
+    """Cut an array into arrays, or lines into lines. A cut inside a record leaves no valid JSON."""
+    opening, closing = (b"[", b"]") if body.startswith(b"[") else (b"", b"")
+    whole, start = memoryview(body), len(opening)
+    while cut := _BETWEEN_RECORDS.search(body, start + PORTION_BYTES):
+        if (cut[1] == b",") != bool(opening):
+            break
+        yield b"".join((opening, whole[start : cut.start() + 1], closing))
+        start = cut.end() - 1
+    yield opening + body[start:]
 
 
 @cache

@@ -28,13 +28,15 @@ def decode_any(body: bytes, columns: Columns) -> list[Any]:
     try:
         content = from_json(body)  # takes bare NaN and Infinity
     except ValueError as error:
-        lines = within_limit(body.split(b"\n", MAX_RECORDS)) if body.startswith(b"{") else []
+        lines = body.split(b"\n", MAX_RECORDS) if body.startswith(b"{") else []
+        check_count(len(lines))
         content = [_decode_line(line) for line in lines if line.strip()]
         if sum(isinstance(line, dict) for line in content) < max(len(content) / 2, 1):
             raise LatentwatchError(f"the body is not JSON: {error}") from None
     if isinstance(content, dict) and isinstance(content.get("metrics"), list):
         content = content["metrics"]
-    items = within_limit(content if isinstance(content, list) else [content])
+    items = content if isinstance(content, list) else [content]
+    check_count(len(items))
     return telegraf.merge(items, columns) if items and telegraf.is_metric(items[0]) else items
 
 
@@ -45,12 +47,9 @@ def _decode_line(line: bytes) -> object:
         return line.decode(errors="replace")
 
 
-def within_limit(records: list[Any]) -> list[Any]:
-    if len(records) > MAX_RECORDS:
-        raise TooLargeError(
-            f"the body holds {len(records):,} records; send at most {MAX_RECORDS:,} at a time"
-        )
-    return records
+def check_count(records: int) -> None:
+    if records > MAX_RECORDS:
+        raise TooLargeError(f"the body holds over {MAX_RECORDS:,} records; send it in parts")
 
 
 def as_number(sensor: str, value: object) -> float:

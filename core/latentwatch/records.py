@@ -18,12 +18,10 @@ import numpy as np
 from msgspec.structs import astuple
 
 from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, screened
-from latentwatch.decoders import Decoder, fields
+from latentwatch.decoders import PORTION_VALUES, Decoder, fields, portions
 from latentwatch.errors import LatentwatchError
-from latentwatch.lenient import as_number, decode_any
+from latentwatch.lenient import as_number, check_count, decode_any
 from latentwatch.manifest import Columns
-
-CACHED_VALUES = 8192  # as Python floats, so many stay in the cache
 
 Row = tuple[Any, ...]  # the readings, then a value for each meta name
 
@@ -61,11 +59,7 @@ class RecordReader:
 
     def read(self, body: bytes) -> Batch:
         """One record or many. Raises if the body is not JSON."""
-        if (records := self._clean.all(body)) is not None:
-            return self.batch_of(records)
-        # An empty object would get a field for every sensor, so a flood of them must not.
-        is_dense = body.count(b"{") * len(self.sensors) * 3 <= len(body)
-        if is_dense and (batch := self._batch_with_gaps(self._gappy.all(body))):
+        if (batch := self._read_quickly(Decoder.all, portions(body))) is not None:
             return batch
         rows = Rows()
         self._add_leniently(rows, body)
@@ -73,16 +67,9 @@ class RecordReader:
 
     def read_each(self, bodies: Sequence[bytes]) -> Batch | None:
         """Bodies of one usable record each, or else None."""
-        step, batches = max(1, CACHED_VALUES // len(self.sensors)), []
-        for start in range(0, len(bodies), step):
-            part = bodies[start : start + step]
-            if records := self._clean.each(part):
-                batches.append(self.batch_of(records))
-            elif batch := self._batch_with_gaps(self._gappy.each(part)):
-                batches.append(batch)
-            else:
-                return None
-        return Batch.concatenate(batches) if batches else None
+        step = max(1, PORTION_VALUES // len(self.sensors))
+        parts = (bodies[start : start + step] for start in range(0, len(bodies), step))
+        return self._read_quickly(Decoder.each, parts) if bodies else None
 
     def decode_one(self, body: bytes) -> Any:
         """A record that has every reading for certain, for `batch_of`; or else None."""
@@ -93,6 +80,7 @@ class RecordReader:
         if (records := self._clean.all(body)) is None:
             self._add_leniently(to, body)
         else:
+            check_count(len(records))
             to.rows.extend(map(astuple, records))
 
     def add_pairs(self, to: Rows, names: list[bytes], pairs: list[bytes]) -> None:
@@ -134,6 +122,20 @@ class RecordReader:
         if self.columns.missing_values:
             return screened(values, meta, self.columns)
         return Batch(values, meta, is_complete=True)
+
+    def _read_quickly(
+        self, decode: Callable[[Decoder, Any], list[Any] | None], parts: Iterable[object]
+    ) -> Batch | None:
+        batches, count = [], 0
+        for part in parts:
+            if (records := decode(self._clean, part)) is not None:
+                batches.append(self.batch_of(records))
+            elif batch := self._batch_with_gaps(decode(self._gappy, part)):
+                batches.append(batch)
+            else:
+                return None
+            check_count(count := count + len(batches[-1]))
+        return Batch.concatenate(batches)
 
     def _batch_with_gaps(self, records: Sequence[Any] | None) -> Batch | None:
         """None if any holds too little, for it may be in another form, such as Telegraf's."""

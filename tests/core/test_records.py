@@ -136,3 +136,13 @@ def test_records_with_gaps_read_alike_on_every_path(records):
     for batch in batches if expected.rejected else [*batches, reader.read_each(bodies)]:
         np.testing.assert_array_equal(batch.values, expected.values)
         assert batch.rejected == expected.rejected
+
+
+@pytest.mark.parametrize("note", ["plain", "},{", [{}, {}]])
+def test_a_long_body_reads_the_same_wherever_it_is_cut(note):
+    records = [{"a": row, "note": note, "b": row / 2, "id": row} for row in range(12_000)]
+    lines = "\r\n".join(map(json.dumps, records))
+    for body in (json.dumps(records), json.dumps(records, indent=1), lines):
+        batch = READER.read(body.encode())
+        assert batch.values.tolist() == [[row, row / 2] for row in range(12_000)]
+        assert batch.meta["id"] == list(range(12_000))

@@ -88,8 +88,8 @@ def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None
     trimmed = as_periods(rows, faulty)
     if trimmed:
         notices.append(
-            f"Trimmed {faulty.sum():,} rows that look like faults, in {len(trimmed):,} periods; "
-            "the report lists them. If they are normal, train with --no-trim."
+            f"Trimmed {faulty.sum():,} of {len(faulty):,} rows, which look like faults; the report "
+            "lists their periods. If they are normal, train with --no-trim."
         )
         log.warning("%s", notices[-1])
     permuted = blocks.centre + blocks.scale * blocks.permuted[: len(kept)]
