@@ -61,7 +61,7 @@ def online(path, table):
         yield "`/v1/records`, JSON", rates.ingest(service, table[:16_000], as_json, 4, 2, 1)
         yield "`/v1/records`, one record", rates.ingest(service, table[:16], as_json, 64, 2, 1)
         for form in ("JSON", "pairs"):
-            yield f"XADD, {form}", rates.drain(service, part, form, records, 1)
+            yield f"XADD, {form}", rates.drain(service, table[:records], form, records, 1)
         many = table[: 5 * records]
         yield "`Client.send`, a frame", per_second(len(many), send, many)
         service.client.set_threshold(0)

@@ -89,9 +89,12 @@ def readings(table: pl.DataFrame, sensors: Sequence[str]) -> Floats:
     """The sensors of a table as a matrix. A cell that holds no number is NaN."""
     require_columns(table, sensors)
     part = table[list(sensors)]
-    if set(part.dtypes) != {pl.Float64()}:
-        part = pl.DataFrame([numbers(column)[0] for column in part])
-    return part.to_numpy(order="c")
+    kinds = set(part.dtypes)
+    if not all(kind.is_numeric() for kind in kinds):
+        part = pl.DataFrame([x if x.dtype.is_numeric() else numbers(x)[0] for x in part])
+    if not kinds <= {pl.Float32(), pl.Float64()}:
+        part = part.cast(pl.Float64)
+    return part.to_numpy(order="c").astype(float, copy=False)
 
 
 def meta_columns(table: pl.DataFrame, columns: Columns) -> dict[str, pl.Series]:
