@@ -84,5 +84,7 @@ class Crew:
                 asyncio.create_task(deliver(self._webhook, self._detector, self._meters))
             )
         elif 0 not in partitions and self._delivery:
-            self._delivery.pop().cancel()
+            delivery = self._delivery.pop()
+            while delivery.cancel():  # until it holds, as in `Worker.stop`
+                await asyncio.wait([delivery], timeout=HEARTBEAT)
         await asyncio.gather(*(worker.stop() for worker in leaving))

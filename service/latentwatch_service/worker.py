@@ -43,11 +43,13 @@ class Worker:
         return self._failures < FAILURES_TO_ALARM and not self._task.done()
 
     async def stop(self) -> None:
-        async with self._committing:  # a commit that landed late would take the lease back
-            self._task.cancel()
-            if self._ahead:
-                self._ahead.cancel()
-        await asyncio.wait([self._task])
+        # Python 3.11's `wait_for`, with which redis-py sends, can swallow a cancellation.
+        while not self._task.done():
+            async with self._committing:  # a commit that landed late would take the lease back
+                self._task.cancel()
+                if self._ahead:
+                    self._ahead.cancel()
+            await asyncio.wait([self._task], timeout=PAUSE)
         with contextlib.suppress(*REDIS_ERRORS):  # then the lease lapses by itself
             if self._failures:  # a replay would only fail again
                 await self._detector.store.release(self._partition)
