@@ -13,11 +13,15 @@ API = {"Authorization": "Bearer api-secret-77aa"}
 MEBIBYTE = 2**20
 
 
-@pytest.fixture(scope="module")
-def closed(redis):
+def capped(redis, name):
     """With an API token, and with a cap on its memory."""
     cap = ["prlimit", f"--data={1024 * MEBIBYTE}"]
-    with Service(redis, "--api-token", "api-secret-77aa", name="closed", prefix=cap) as service:
+    return Service(redis, "--api-token", "api-secret-77aa", name=name, prefix=cap)
+
+
+@pytest.fixture(scope="module")
+def closed(redis):
+    with capped(redis, "closed") as service:
         yield service
 
 
@@ -83,17 +87,18 @@ def test_a_huge_entry_becomes_a_short_dead_letter(closed, redis):
     [letter] = closed.client.dead_letters(last=1)
     assert (letter["reason"], letter["cut"]) == ("the entry is over 16 MiB", True)
     assert len(letter["original"]) < 40_000
+    assert resident_bytes(closed.process.pid, "VmHWM") < 600 * MEBIBYTE
 
 
-def test_a_million_distinct_assets_fit_in_the_memory_cap(closed):
+def test_a_million_distinct_assets_fit_in_the_memory_cap(redis, name):
     import polars as pl
 
     fleet = pl.select(asset=pl.format("pump-{}", pl.int_range(1_000_000)), **HEALTHY)
-    before = closed.drained()["records_scored"]
-    closed.client.send(fleet)
-    assert closed.drained(60)["records_scored"] == before + len(fleet)
-    assert resident_bytes(closed.process.pid, "VmHWM") < 600 * MEBIBYTE
-    assert "pump-" not in closed.http.get("/metrics").text
+    with capped(redis, name) as service:  # its own, for the peak is the whole process's
+        service.client.send(fleet)
+        assert service.drained(60)["records_scored"] == len(fleet)
+        assert resident_bytes(service.process.pid, "VmHWM") < 400 * MEBIBYTE
+        assert "pump-" not in service.http.get("/metrics").text
 
 
 def test_schemathesis_finds_no_server_error(redis, name, tmp_path):

@@ -53,7 +53,7 @@ def test_the_l1_score_is_the_sum_of_absolute_residuals_on_minmax_scales():
     assert model.manifest.validation_rows == 90
     np.testing.assert_allclose(model.manifest.centre, data.min(axis=0))
     residuals = np.abs(data - model.graph.reconstruct(data)) / np.ptp(data, axis=0)
-    assert model.score(data).score == pytest.approx(residuals.sum(axis=1), 1e-3)
+    assert model.score(data).score == pytest.approx(residuals.sum(axis=1), 1e-4)
 
 
 def test_pca_is_exported_and_gives_the_textbook_q():
