@@ -1,4 +1,4 @@
-"""Records a second through each of the service's interfaces. Answers are checked before timing."""
+"""Records a second through each of the service's interfaces. No rate comes from wrong answers."""
 
 import json
 import os
@@ -43,12 +43,23 @@ def scoring(url, model, table, body, connections, seconds, runs=3):
     return statistics.median(rates), statistics.median(result["p50_ms"] for result in results)
 
 
+def check_flags(model, table, records, flagged):
+    """Of a table sent over and over. With history, a repeat would not score as the first did."""
+    if not model.scorer.has_history:
+        expected = model.score(table).is_anomaly.mean() * records
+        np.testing.assert_allclose(flagged, expected, 0.01)
+
+
 def ingest(service, table, encode, connections, seconds, runs=3):
     """From the first request until the last record has its verdict.
 
     The table goes in 16 parts, since one body over and over is a plant whose sensors are stuck.
     """
     bodies = [encode(part) for part in table.iter_slices(len(table) // 16)]
+    earlier = service.drained()["anomalies"]
+    for body in bodies:
+        service.post("/v1/records", body).raise_for_status()
+    check_flags(service.model, table, len(table), service.drained()["anomalies"] - earlier)
 
     def once():
         before, start = service.drained()["records_scored"], time.perf_counter()
@@ -88,7 +99,7 @@ def drain(service, table, form, records, runs=3):
     def once():
         wait_for(lambda: not redis.xlen(service.key("records")))  # or it would replay them first
         redis.set(service.key("lease:0"), "benchmark")
-        before = scored()
+        before, earlier = scored(), service.status()["anomalies"]
         fill(service, service.key("records"), table, form, records)
         time.sleep(1.2)  # until the worker's read has ended, and it asks for the lease
         redis.delete(service.key("lease:0"))
@@ -97,7 +108,9 @@ def drain(service, table, form, records, runs=3):
         start = time.perf_counter()
         while scored() - before < records:
             time.sleep(0.01)
-        return records / (time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        check_flags(service.model, table, records, service.status()["anomalies"] - earlier)
+        return records / seconds
 
     return statistics.median(once() for _ in range(runs))
 
@@ -111,6 +124,8 @@ def peer_drain(service, model, table, form, records):
             os.environ | {"MODEL": str(model)},
         )
         seconds = float(subprocess.check_output(command, env=env))
+        check_flags(service.model, table, records, service.redis.client.xlen("out"))
+        service.redis.client.delete("out")
         service.redis.client.xgroup_destroy("in", "scorers")
         return records / seconds
 

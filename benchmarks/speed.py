@@ -65,23 +65,15 @@ def http(service, model, seconds):
 
 
 def streams(service, model):
-    table, peers = plant(1000), {}
+    """Returns the rate for JSON."""
+    table, ours, peers = plant(1000), {}, {}
     for form, records, required in (("JSON", 400_000, 1.7), ("pairs", 120_000, 1.2)):
         peers[form] = rates.peer_drain(service, model, table, form, records)
-        show(
-            f"Drain a stream of {form}",
-            rates.drain(service, table, form, records),
-            "redis-py loop",
-            peers[form],
-            required,
-        )
-    show(
-        "Drain a stream of blocks",
-        rates.drain(service, table, "blocks", 900_000),
-        "redis-py loop, JSON",
-        peers["JSON"],
-        10,
-    )
+        ours[form] = rates.drain(service, table, form, records)
+        show(f"Drain a stream of {form}", ours[form], "redis-py loop", peers[form], required)
+    blocks = rates.drain(service, table, "blocks", 900_000)
+    show("Drain a stream of blocks", blocks, "redis-py loop, JSON", peers["JSON"], 10)
+    return ours["JSON"]
 
 
 def with_history(service, seconds, plain_rates):
@@ -91,12 +83,11 @@ def with_history(service, seconds, plain_rates):
         rates.scoring(service.url, service.model, table, as_json(table), connections, seconds)[0]
         for table, connections in ((many, 4), (one, 64))
     ]
-    found.append(
-        rates.ingest(service, plant(16_000, assets=1000).drop("time"), as_json, 4, seconds)
-    )
-    for title, ours, plain in zip(
-        ("score 1,000", "score 1", "store and score"), found, plain_rates, strict=True
-    ):
+    fleet = plant(16_000, assets=1000).drop("time")
+    found.append(rates.ingest(service, fleet, as_json, 4, seconds))
+    found.append(rates.drain(service, fleet, "JSON", 400_000))
+    titles = "score 1,000", "score 1", "store and score", "drain JSON"
+    for title, ours, plain in zip(titles, found, plain_rates, strict=True):
         show(f"Default score: {title}", ours, "the reconstruction score alone", plain, 0.7)
 
 
@@ -206,7 +197,7 @@ def main():
             )
             median, worst = delays(service)
             waits, *plain_rates = http(service, model, options.seconds)
-            streams(service, model)
+            plain_rates.append(streams(service, model))
             memory = resident_bytes(service.process.pid, "VmHWM")
         with rates.served(default) as service:
             with_history(service, options.seconds, plain_rates)
