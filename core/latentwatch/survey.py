@@ -110,16 +110,19 @@ def _examine(column: pl.Series, missing_values: Sequence[float], kept: bool) -> 
     )
     if kept:
         return sensor
-    is_whole = np.all(finite == finite.round())
-    if is_whole and _LABEL_NAME.fullmatch(column.name):
+    if _LABEL_NAME.fullmatch(column.name) and _are_whole(finite):
         return "looks like a label; with --label-column, the rows it marks stay out of training"
-    if is_whole and _IDENTIFIER.search(column.name):
+    if _IDENTIFIER.search(column.name) and _are_whole(finite):
         return "looks like an identifier; name it with --asset-column or --tag-column to keep it"
     if len(finite) >= _FEWEST_TO_COUNT and _counts_rows(finite):
         return "counts the rows"
     if len(column.name) > MAX_NAME_LENGTH:
         return f"its name is over {MAX_NAME_LENGTH} characters long"
     return sensor
+
+
+def _are_whole(values: Floats) -> bool:
+    return bool(np.all(values == values.round()))
 
 
 def _counts_rows(values: Floats) -> bool:

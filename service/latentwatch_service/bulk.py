@@ -66,7 +66,8 @@ class Bulk:
             paused = await self._append(usable, requests=1, once=once)
         elif usable:
             paused = await self._storing.submit(usable)
-        return self._conclude(202, {"accepted": len(usable), "rejected": (), **paused}, batch)
+        reply = {"accepted": len(usable), "rejected": (), **paused}
+        return self._conclude(202, reply, batch, batch.missing(self.active.model.sensors))
 
     async def _store_batches(self, batches: Sequence[Batch]) -> list[Json]:
         return [await self._append(Batch.concatenate(batches), len(batches))] * len(batches)
@@ -96,15 +97,18 @@ class Bulk:
 
     async def _score_body(self, body: bytes) -> Reply:
         batch = await read_body(body, self.active.reader)
-        self._meters.count_missing(batch.missing(self.active.model.sensors))
+        missing = batch.missing(self.active.model.sensors)
+        self._meters.count_missing(missing)
         if body.startswith(ARROW):
             from latentwatch_service.arrow import write_scores
 
             self._meters.counts["records_rejected"] += len(batch.rejected)
             return Reply(200, write_scores(await self._score_apart([batch])), ARROW_FIELDS)
         if batch.values.size < SMALL_VALUES:
-            return self._conclude(200, await self._scoring.submit(batch), batch)
-        return self._conclude(200, (await self._score_batches([batch]))[0], batch)
+            reply = await self._scoring.submit(batch)
+        else:
+            [reply] = await self._score_batches([batch])
+        return self._conclude(200, reply, batch, missing)
 
     async def _score_batches(self, batches: Sequence[Batch]) -> list[Json]:
         return verdicts(await self._score_apart(batches), list(map(len, batches)))
@@ -132,8 +136,10 @@ class Bulk:
         self._meters.counts["records_answered"] += len(batch) - len(batch.rejected)
         return scores
 
-    def _conclude(self, status: int, reply: Json, batch: Batch) -> Reply:
-        if missing := batch.missing(self.active.model.sensors):
+    def _conclude(
+        self, status: int, reply: Json, batch: Batch, missing: dict[int, list[str]]
+    ) -> Reply:
+        if missing:
             reply["missing"] = [{"index": row, "sensors": names} for row, names in missing.items()]
         if batch.rejected:
             self._meters.counts["records_rejected"] += len(batch.rejected)

@@ -34,7 +34,7 @@ def first_blend(rows: Rows, inputs: Floats, normal: Mask, blocks: Blocks) -> Ble
     order = rows.by_asset[normal[rows.by_asset]]
     places = np.flatnonzero(rows.slots[order][3:] == rows.slots[order][:-3])
     follows = rows.in_order and len(places) > len(order) / 2
-    *earlier, latest = (inputs[order[thinned(places) + lag]] for lag in range(4))
+    *earlier, latest = inputs[order[thinned(places) + np.arange(4)[:, None]]]
     jumps = latest - np.median(earlier, axis=0)
     usual = np.hypot(jumps.std(axis=0) if follows else 0, SMALLEST_SCALE * blocks.scale)
     return Blend(1, 1, 1, float(follows), 0, tuple(usual.tolist()))

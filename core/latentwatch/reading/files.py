@@ -56,7 +56,7 @@ def _sheet_as_text(source: IO[bytes], tally: Tally) -> IO[bytes]:
     return io.BytesIO(text.getvalue().encode("utf-8-sig"))
 
 
-def as_text(source: IO[bytes], magic: bytes, tally: Tally) -> IO[bytes]:
+def text_of(source: IO[bytes], magic: bytes, tally: Tally) -> IO[bytes]:
     """The kind of a file is told by its first four bytes, whatever its name."""
     source.seek(0)
     if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):

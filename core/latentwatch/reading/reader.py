@@ -15,7 +15,7 @@ import polars as pl
 
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.manifest import UNKNOWN, Columns, DateOrder
-from latentwatch.reading.files import as_text, files_at, parquet_pieces
+from latentwatch.reading.files import files_at, parquet_pieces, text_of
 from latentwatch.reading.long import long_columns, pivot
 from latentwatch.reading.tally import Tally
 from latentwatch.reading.text import read_text
@@ -109,7 +109,7 @@ class Reader:
             for piece in self._shaped(lambda _: parquet_pieces(table, rows)):
                 yield piece, (seen := seen + len(piece)) / rows
             return
-        text = as_text(source, magic, self.tally)
+        text = text_of(source, magic, self.tally)
         for piece in self._shaped(lambda tally: self._text(text, tally)):
             yield piece, source.tell() / size
 
