@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks import rates, workload
 from latentwatch import Model
-from latentwatch.bound import BoundSession
+from latentwatch.model.cuda import BoundSession
 
 OUTPUTS = ["reconstruction_error"]
 

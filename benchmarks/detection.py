@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from benchmarks import suites
-from latentwatch.scoring import Scorer
+from latentwatch.model.scoring import Scorer
 from latentwatch_training import train
 
 SUITES = (suites.tep, suites.tep_with_gaps, suites.skab, suites.servers, suites.tabular)

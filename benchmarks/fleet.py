@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from latentwatch import Model
-from latentwatch_training.report.suspects import rank_groups
+from latentwatch_training.report.group_ranking import rank_groups
 from tests.rig import run
 
 SESSIONS, VEHICLES, DAYS, BAD = 573_064, 3400, 30, 20

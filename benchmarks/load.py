@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from latentwatch_service.private_redis import free_port
+from latentwatch_service.storage.private_redis import free_port
 from tests.rig import wait_for
 
 SERVER_CORE, LOAD_CORE = (

@@ -5,7 +5,7 @@
 import numpy as np
 import polars as pl
 
-from latentwatch_training.roc import auc
+from latentwatch_training.search.roc import auc
 
 RATE = 0.01
 

@@ -14,7 +14,7 @@ import httpx
 import redis
 
 from latentwatch import Client
-from latentwatch_service import private_redis
+from latentwatch_service.storage import private_redis
 
 ROOT = Path(__file__).parent.parent
 PUMPS = ROOT / "models" / "pumps.onnx"

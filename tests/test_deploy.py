@@ -10,7 +10,7 @@ import httpx
 import pytest
 import yaml
 
-from latentwatch_service import private_redis
+from latentwatch_service.storage import private_redis
 from tests.records import FAULTY
 from tests.rig import ROOT, wait_for
 

@@ -9,7 +9,7 @@ import pytest
 
 from latentwatch import Client, Model
 from latentwatch.simulator import Fault, simulate
-from latentwatch_service.private_redis import fetch_server
+from latentwatch_service.storage.private_redis import fetch_server
 from tests.rig import PUMPS, ROOT, RedisServer, Service, wait_for
 
 RELEASES = ROOT / "tests" / "releases"

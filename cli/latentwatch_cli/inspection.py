@@ -25,7 +25,7 @@ def inspect(
 def _inspect_model(path: Path, as_json: bool) -> None:
     import msgspec
 
-    from latentwatch.model import Model
+    from latentwatch.model.model import Model
     from latentwatch_cli import terminal
 
     model = Model.load(path, "cpu")
@@ -44,8 +44,8 @@ def _inspect_model(path: Path, as_json: bool) -> None:
 
 
 def _inspect_data(path: Path, as_json: bool, date_order: DateOrder) -> None:
-    from latentwatch.reading import Reader
-    from latentwatch.survey import survey
+    from latentwatch.tables.reader import Reader
+    from latentwatch.tables.roles import survey
     from latentwatch_cli import terminal
 
     table = (reader := Reader(date_order=date_order)).read([path])

@@ -27,7 +27,7 @@ def model(
         raise LatentwatchError("upload takes a model file, and the other actions take none")
     with connect(url, port, detector, None, admin_token, data_dir) as client:
         if file:
-            from latentwatch.model import Model
+            from latentwatch.model.model import Model
 
             _show(client.upload(Model.load(file, "cpu").content))
         elif action == "drop":

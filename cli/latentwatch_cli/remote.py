@@ -21,7 +21,7 @@ from latentwatch_cli.options import (
 )
 
 if TYPE_CHECKING:
-    from latentwatch.client import Client
+    from latentwatch.client.client import Client
 
 Url = Annotated[str | None, setting("URL", "The service. Default: --port on this machine.")]
 Detector = Annotated[str | None, setting("DETECTOR", "Needed if several are served.")]
@@ -36,7 +36,7 @@ def connect(
     admin_token: str | None = None,
     data_dir: Path | None = None,
 ) -> "Client":
-    from latentwatch.client import Client
+    from latentwatch.client.client import Client
 
     return Client(
         url or f"http://127.0.0.1:{port}",
@@ -56,7 +56,7 @@ def send(
     api_token: ApiToken = None,
 ) -> None:
     """Send the rows of files to a service."""
-    from latentwatch.reading import Reader
+    from latentwatch.tables.reader import Reader
     from latentwatch_cli import terminal
 
     with connect(url, port, detector, api_token) as client:

@@ -37,11 +37,11 @@ def score(
     device: Device = "auto",
 ) -> None:
     """Score a file: one row out for each row in, in the same order."""
-    from latentwatch.incidents.entries import read_rules
-    from latentwatch.model import Model, check_threshold
+    from latentwatch.incidents.types import read_rules
+    from latentwatch.model.model import Model, check_threshold
     from latentwatch.offline import Watcher, score_files
-    from latentwatch.reading import Reader
-    from latentwatch.writing import check_output, write_file
+    from latentwatch.tables.reader import Reader
+    from latentwatch.tables.writer import check_output, write_file
     from latentwatch_cli import terminal
 
     keep_input(output, model, *data)
@@ -52,7 +52,7 @@ def score(
         watchers: list[Watcher] = [lambda *_: advance("Scoring", reader.done)]
         if report:
             with train_extra():
-                from latentwatch_training.report.digest import Digest
+                from latentwatch_training.report.sampling import Digest
                 from latentwatch_training.report.scored import write_score_report
             digest = Digest()
             watchers.append(digest.add)

@@ -42,7 +42,7 @@ def serve(
     """Serve models: take records over HTTP and from Redis, and write events to Redis."""
     from latentwatch.local import data_folder
     from latentwatch_service.config import Config, name_models
-    from latentwatch_service.server import serve
+    from latentwatch_service.main import serve
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("latentwatch").setLevel(logging.INFO)

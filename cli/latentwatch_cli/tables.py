@@ -22,10 +22,10 @@ def sessions(
     date_order: DateOrder = None,
 ) -> None:
     """Reduce a log of sessions to four features for each asset and day."""
-    from latentwatch.manifest import Columns
-    from latentwatch.reading import Reader
+    from latentwatch.model.manifest import Columns
     from latentwatch.sessions import daily_features
-    from latentwatch.writing import check_output, write_file
+    from latentwatch.tables.reader import Reader
+    from latentwatch.tables.writer import check_output, write_file
 
     check_output(output)
     keep_input(output, *data)
@@ -53,7 +53,7 @@ def simulate(
 ) -> None:
     """Write data from a simulated station of pumps, to try things on."""
     from latentwatch import simulator
-    from latentwatch.writing import write_file
+    from latentwatch.tables.writer import write_file
 
     planted = simulator.example_faults(seconds) if faults else []
     table = simulator.simulate(seconds, pumps=pumps, faults=planted, seed=seed)

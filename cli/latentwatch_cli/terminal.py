@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from latentwatch.errors import listing
-from latentwatch.manifest import Manifest, SweepPoint
+from latentwatch.model.manifest import Manifest, SweepPoint
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 aside = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)

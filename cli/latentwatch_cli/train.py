@@ -9,7 +9,7 @@ from latentwatch.errors import LatentwatchError
 from latentwatch_cli.options import Data, DateOrder, Device, keep_input, train_extra, whole_numbers
 
 if TYPE_CHECKING:
-    from latentwatch.model import Model
+    from latentwatch.model.model import Model
     from latentwatch_training.recipe import Recipe
 
 
@@ -138,10 +138,10 @@ def train_and_tell(data: object, recipe: "Recipe", output: Path | None) -> "Mode
     from latentwatch_cli import terminal
 
     with train_extra():
-        from latentwatch_training.layers import influence
+        from latentwatch_training.pipeline import run_study
         from latentwatch_training.report.training import write_training_report
-        from latentwatch_training.study import run_study
-        from latentwatch_training.verdict import give_verdict
+        from latentwatch_training.report.verdict import give_verdict
+        from latentwatch_training.search.hidden import influence
 
     with terminal.progress() as advance:
         study = run_study(data, recipe, advance)

@@ -10,17 +10,18 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 from latentwatch.errors import LatentwatchError
 
 if TYPE_CHECKING:
-    from latentwatch.client import Client
-    from latentwatch.history import History
-    from latentwatch.model import Model, Scores
+    from latentwatch.client.client import Client
+    from latentwatch.model.model import Model, Scores
+    from latentwatch.model.state import History
 
 __all__ = ["Client", "History", "LatentwatchError", "Model", "Scores"]
 
-_HOMES = {"Client": "client", "History": "history", "Model": "model", "Scores": "model"}
+_MODULES = {"Client": "client.client", "History": "model.state"}
+_MODULES |= {"Model": "model.model", "Scores": "model.model"}
 
 
 def __getattr__(name: str) -> object:
     # Imported on first use: a sender never loads ONNX Runtime, and `--help` loads nothing.
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'latentwatch' has no attribute {name!r}")
-    return getattr(import_module(f"latentwatch.{_HOMES[name]}"), name)
+    return getattr(import_module(f"latentwatch.{_MODULES[name]}"), name)

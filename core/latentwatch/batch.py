@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentwatch.errors import listing
-from latentwatch.manifest import Columns
+from latentwatch.model.manifest import Columns
 
 MAX_NAME_LENGTH = 256
 # Text that stands for a reading, in lower case.

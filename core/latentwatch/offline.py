@@ -8,11 +8,11 @@ from pathlib import Path
 
 import polars as pl
 
-from latentwatch.history import History
-from latentwatch.model import Model, Scores
-from latentwatch.reading import Reader
-from latentwatch.tables import meta_columns, require_columns
-from latentwatch.writing import TableWriter
+from latentwatch.model.model import Model, Scores
+from latentwatch.model.state import History
+from latentwatch.tables.frames import meta_columns, require_columns
+from latentwatch.tables.reader import Reader
+from latentwatch.tables.writer import TableWriter
 
 Watcher = Callable[[Scores, dict[str, pl.Series]], None]  # hears each piece, with its meta columns
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import polars as pl
 
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.tables import as_table, require_columns
-from latentwatch.times import read_clock
+from latentwatch.formats.dates import read_clock
+from latentwatch.tables.frames import as_table, require_columns
 
 log = logging.getLogger("latentwatch")
 

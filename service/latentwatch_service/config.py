@@ -7,7 +7,7 @@ from pathlib import Path
 
 from latentwatch.errors import LatentwatchError
 from latentwatch.local import is_loopback
-from latentwatch.runtime import DeviceChoice
+from latentwatch.model.runtime import DeviceChoice
 
 MAX_PARTITIONS = 256
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from starlette.exceptions import HTTPException
 
 from latentwatch.errors import listing
-from latentwatch.model import Model
-from latentwatch.redis_clients import REDIS_ERRORS
-from latentwatch_service import connection
+from latentwatch.model.model import Model
+from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.config import Config
-from latentwatch_service.crew import Crew
-from latentwatch_service.detector import Detector
-from latentwatch_service.handover import wind_up
-from latentwatch_service.metrics import Meters
-from latentwatch_service.store import Store
-from latentwatch_service.webhook import Webhook
+from latentwatch_service.detector.detector import Detector
+from latentwatch_service.monitoring.metrics import Meters
+from latentwatch_service.outputs.webhook import Webhook
+from latentwatch_service.storage import connection
+from latentwatch_service.storage.store import Store
+from latentwatch_service.worker.checkpoint import wind_up
+from latentwatch_service.worker.supervisor import Crew
 
 log = logging.getLogger("latentwatch")
 

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from latentwatch.simulator import example_faults, simulate
-from latentwatch_service.private_redis import free_port
+from latentwatch_service.storage.private_redis import free_port
 from tests.rig import ADMIN_TOKEN, PUMPS, Service, run
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from latentwatch import Client, LatentwatchError
 from latentwatch.simulator import example_faults, simulate
-from latentwatch_service.private_redis import free_port
+from latentwatch_service.storage.private_redis import free_port
 from tests.records import FAULTY, HEALTHY, numbered, without
 
 

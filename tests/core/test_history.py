@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentwatch import History
-from latentwatch.clock import seconds_of
+from latentwatch.formats.timestamps import seconds_of
 from latentwatch.simulator import simulate
 from latentwatch_training import train
 from tests.rig import Service

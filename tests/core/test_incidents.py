@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from latentwatch import History
 from latentwatch.incidents import Rules, Tracker
 from latentwatch.simulator import Fault, simulate
-from latentwatch.tables import seconds
+from latentwatch.tables.frames import seconds
 from tests.records import SENSORS
 from tests.rig import PUMPS, run
 

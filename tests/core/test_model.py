@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from latentwatch import LatentwatchError, Model
-from latentwatch.manifest import MANIFEST_KEY
+from latentwatch.model.manifest import MANIFEST_KEY
 from latentwatch.simulator import example_faults, simulate
 from tests.records import HEALTHY, SENSORS
 from tests.rig import PUMPS

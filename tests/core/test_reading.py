@@ -8,10 +8,11 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from latentwatch import LatentwatchError
-from latentwatch.manifest import Columns
-from latentwatch.reading import Reader, text
-from latentwatch.survey import survey
-from latentwatch.tables import readings, seconds
+from latentwatch.model.manifest import Columns
+from latentwatch.tables import text
+from latentwatch.tables.frames import readings, seconds
+from latentwatch.tables.reader import Reader
+from latentwatch.tables.roles import survey
 
 TIMES = [datetime(2026, 3, 12, 22) + timedelta(hours=hour) for hour in range(40)]
 CLEAN = pl.DataFrame(

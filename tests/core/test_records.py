@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latentwatch import LatentwatchError, block
+from latentwatch import LatentwatchError
 from latentwatch.errors import TooLargeError
-from latentwatch.lenient import MAX_RECORDS
-from latentwatch.manifest import Columns
-from latentwatch.records import RecordReader, Rows
+from latentwatch.formats import block
+from latentwatch.formats.json import MAX_RECORDS
+from latentwatch.formats.records import RecordReader, Rows
+from latentwatch.model.manifest import Columns
 
 COLUMNS = Columns(sensors=("a", "b"), time_column="stamp", tag_columns=("site",))
 READER = RecordReader(COLUMNS)

@@ -3,8 +3,9 @@ import shutil
 import numpy as np
 import pytest
 
-from latentwatch import LatentwatchError, Model, bound, runtime
-from latentwatch.bound import BoundSession
+from latentwatch import LatentwatchError, Model
+from latentwatch.model import cuda, runtime
+from latentwatch.model.cuda import BoundSession
 from latentwatch.simulator import example_faults, simulate
 from tests.rig import PUMPS
 
@@ -69,7 +70,5 @@ def test_bound_and_padded_runs_give_what_plain_ones_do(model, device):
 
 def test_a_device_takes_batches_only_from_the_size_at_which_it_wins(model, monkeypatch):
     session = BoundSession(model.runtime.session, "cpu", model.graph.centre)
-    monkeypatch.setattr(
-        bound, "_seconds", lambda run, _, batch: len(batch) if run is None else 3000
-    )
+    monkeypatch.setattr(cuda, "_seconds", lambda run, _, batch: len(batch) if run is None else 3000)
     assert session.fewest_rows_to_win(None, []) == 3000

@@ -9,12 +9,12 @@ from contextlib import asynccontextmanager
 import pytest
 from redis import ResponseError
 
-from latentwatch_service import connection
-from latentwatch_service.detector import Detector
-from latentwatch_service.entries import read_entries
-from latentwatch_service.memory import Memory
-from latentwatch_service.store import Output, Store
-from latentwatch_service.verdicts import judge
+from latentwatch_service.detector.detector import Detector
+from latentwatch_service.storage import connection
+from latentwatch_service.storage.store import Output, Store
+from latentwatch_service.worker.entries import read_entries
+from latentwatch_service.worker.events import judge
+from latentwatch_service.worker.pipeline import Memory
 from tests.proxy import Proxy
 from tests.records import FAULTY, HEALTHY, numbered
 from tests.rig import RedisServer, Service, bodies, wait_for

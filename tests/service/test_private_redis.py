@@ -6,7 +6,7 @@ import stat
 import pytest
 import redis
 
-from latentwatch_service.private_redis import free_port
+from latentwatch_service.storage.private_redis import free_port
 from tests.records import FAULTY
 from tests.rig import PUMPS, Service, run, wait_for
 

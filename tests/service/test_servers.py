@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import trustme
 
-from latentwatch_service.private_redis import fetch_server, free_port
+from latentwatch_service.storage.private_redis import fetch_server, free_port
 from tests.records import FAULTY, numbered
 from tests.rig import PUMPS, RedisServer, Service, run, wait_for
 

@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import uvloop
 
-from latentwatch_service import connection
-from latentwatch_service.detector import Detector
-from latentwatch_service.metrics import Meters
-from latentwatch_service.store import Store
-from latentwatch_service.worker import Worker
+from latentwatch_service.detector.detector import Detector
+from latentwatch_service.monitoring.metrics import Meters
+from latentwatch_service.storage import connection
+from latentwatch_service.storage.store import Store
+from latentwatch_service.worker.loop import Worker
 from tests.records import HEALTHY
 
 

@@ -9,12 +9,12 @@ import pytest
 from latentwatch import LatentwatchError
 from latentwatch.simulator import START, Fault, example_faults, simulate
 from latentwatch_training import Recipe, train
-from latentwatch_training.conditioning import plan_conditioning
+from latentwatch_training.data.preprocessing import plan_conditioning
+from latentwatch_training.data.rows import select_rows
+from latentwatch_training.data.trimming import stand_out
+from latentwatch_training.pipeline import run_study
 from latentwatch_training.report.training import write_training_report
-from latentwatch_training.rows import select_rows
-from latentwatch_training.study import run_study
-from latentwatch_training.trimming import stand_out
-from latentwatch_training.verdict import give_verdict
+from latentwatch_training.report.verdict import give_verdict
 from tests.rig import Service
 
 QUICK = {"bottleneck": 2, "steps": 500}

@@ -4,9 +4,10 @@ import pytest
 
 from benchmarks.bottleneck import known_dimension, trefoil
 from latentwatch import Model
-from latentwatch_training import Recipe, roc, train
-from latentwatch_training.layers import influence
-from latentwatch_training.study import run_study
+from latentwatch_training import Recipe, train
+from latentwatch_training.pipeline import run_study
+from latentwatch_training.search import roc
+from latentwatch_training.search.hidden import influence
 from tests.rig import Service
 
 FLEET_RECIPE = {

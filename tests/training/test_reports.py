@@ -6,9 +6,9 @@ from benchmarks.fleet import session_log
 from latentwatch.sessions import daily_features
 from latentwatch.simulator import example_faults, simulate
 from latentwatch_training import Recipe, train
-from latentwatch_training.report.suspects import rank_groups
-from latentwatch_training.study import run_study
-from latentwatch_training.verdict import give_verdict
+from latentwatch_training.pipeline import run_study
+from latentwatch_training.report.group_ranking import rank_groups
+from latentwatch_training.report.verdict import give_verdict
 from tests.rig import PUMPS, Service, run
 
 HOSTILE = "</script><img src=x onerror=alert(1)><a href='https://example.com'>x</a>"

@@ -4,13 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latentwatch.manifest import SweepPoint
-from latentwatch.tables import as_table
-from latentwatch_training import Recipe, roc
-from latentwatch_training.blocks import make_blocks
-from latentwatch_training.rows import select_rows
-from latentwatch_training.sweep import Trial, choose, sweep_autoencoder
-from latentwatch_training.thresholds import calibrate
+from latentwatch.model.manifest import SweepPoint
+from latentwatch.tables.frames import as_table
+from latentwatch_training import Recipe
+from latentwatch_training.calibration.thresholds import calibrate
+from latentwatch_training.data.blocks import make_blocks
+from latentwatch_training.data.rows import select_rows
+from latentwatch_training.search import roc
+from latentwatch_training.search.bottleneck import Trial, choose, sweep_autoencoder
 
 
 def blocks_of(data, recipe):

@@ -16,7 +16,7 @@ def train(data: object, *, report: str | os.PathLike[str] | None = None, **optio
     The options are the fields of `Recipe`. What was left out, and why, is logged as warnings.
     With `report`, the HTML report is written to that path.
     """
-    from latentwatch_training.study import run_study  # reports on scores need no torch
+    from latentwatch_training.pipeline import run_study  # reports on scores need no torch
 
     study = run_study(data, Recipe(**options))
     if report:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from latentwatch.batch import Floats
 from latentwatch.errors import LatentwatchError
-from latentwatch.manifest import BLANK_CHECKSUM, CHECKSUM_KEY, MANIFEST_KEY, Manifest, seal
-from latentwatch.model import Model
-from latentwatch_training.blocks import Blocks
-from latentwatch_training.networks import error
+from latentwatch.model.manifest import BLANK_CHECKSUM, CHECKSUM_KEY, MANIFEST_KEY, Manifest, seal
+from latentwatch.model.model import Model
+from latentwatch_training.data.blocks import Blocks
+from latentwatch_training.networks.autoencoder import error
 
 OPSET = 20
 

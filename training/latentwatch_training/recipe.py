@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 
 from latentwatch.errors import LatentwatchError
-from latentwatch.manifest import Columns, DateOrder, check_rate
-from latentwatch.runtime import DeviceChoice
+from latentwatch.model.manifest import Columns, DateOrder, check_rate
+from latentwatch.model.runtime import DeviceChoice
 
 MAX_WIDTH = 4096
 

@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from latentwatch import block
 from latentwatch.batch import Batch
-from latentwatch.client import Client
-from latentwatch.clock import seconds_of
+from latentwatch.client.client import Client
 from latentwatch.errors import LatentwatchError
-from latentwatch.model import Model
+from latentwatch.formats import block
+from latentwatch.formats.timestamps import seconds_of
+from latentwatch.model.model import Model
 from latentwatch_training.recipe import Recipe
 
 

@@ -4,11 +4,11 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from latentwatch.clock import FIRST_UNIX_TIME
-from latentwatch.incidents.entries import Incident, Rules
+from latentwatch.formats.timestamps import FIRST_UNIX_TIME
 from latentwatch.incidents.tracker import Tracker
-from latentwatch.model import Model, Scores
-from latentwatch.tables import scalars, seconds_in
+from latentwatch.incidents.types import Incident, Rules
+from latentwatch.model.model import Model, Scores
+from latentwatch.tables.frames import scalars, seconds_in
 
 _SCHEMA = {
     **dict.fromkeys(

@@ -13,12 +13,12 @@ import msgspec
 import numpy as np
 
 from latentwatch.batch import Floats
-from latentwatch.blame import SensorShare
-from latentwatch.clock import as_time
-from latentwatch.history import History, Ints, Mask, Runs, by_slot
-from latentwatch.incidents import alarms, sensors
-from latentwatch.incidents.entries import Episode, Incident, Kind, Rules, State
-from latentwatch.model import Model, Scores
+from latentwatch.formats.timestamps import as_time
+from latentwatch.incidents import anomaly, sensor_faults
+from latentwatch.incidents.types import Episode, Incident, Kind, Rules, State
+from latentwatch.model.attribution import SensorShare
+from latentwatch.model.model import Model, Scores
+from latentwatch.model.state import History, Ints, Mask, Runs, by_slot
 
 SHORTEST_SILENCE = 60.0  # seconds, unless the rules give one
 
@@ -130,7 +130,7 @@ class Tracker:
             return
         rows, runs, place = seen.rows, seen.runs, -1
         held = runs.firsts[self._counts("anomaly")[runs.slots] > 0]
-        starts = np.union1d(held, alarms.streaks(seen.scores.is_anomaly[rows], runs, self._rules))
+        starts = np.union1d(held, anomaly.streaks(seen.scores.is_anomaly[rows], runs, self._rules))
         for start, last in zip(starts.tolist(), runs.lasts[runs.run[starts]].tolist(), strict=True):
             if start <= place:
                 continue  # it is part of an episode that began earlier
@@ -142,9 +142,9 @@ class Tracker:
                 score = seen.scores.score.item(row)
                 if row in tops:
                     episode.ended = seen.seconds.item(row)
-                    if state := alarms.flagged(episode, score, tops[row], self._rules):
+                    if state := anomaly.flagged(episode, score, tops[row], self._rules):
                         yield self._change(seen, row, episode, state, tops[row])
-                elif alarms.unflagged(episode, score, self._threshold, self._rules):
+                elif anomaly.unflagged(episode, score, self._threshold, self._rules):
                     if episode.entries:
                         yield self._change(seen, row, episode, "closed")
                     else:
@@ -154,20 +154,20 @@ class Tracker:
     def _sensors(self, seen: _Seen) -> Iterator[_Change]:
         array, names, prefix = self.history.array, self._model.sensors, self._prefix
         ages = seen.runs.ages(np.zeros(len(seen.rows), bool), array("records", (), int))
-        places = np.flatnonzero(ages % sensors.EVERY == 0)
+        places = np.flatnonzero(ages % sensor_faults.EVERY == 0)
         if not len(places):
             return
         rows, runs = seen.rows[places], Runs(seen.runs.slots[seen.runs.run[places]])
         looks = seen.scores.batch.values[rows]
         last = array(f"{prefix}:look", (len(names),))
         counts = array(f"{prefix}:same", (len(names),), np.int32)
-        repeats = sensors.repeats(looks, runs, last, counts)
+        repeats = sensor_faults.repeats(looks, runs, last, counts)
         held = self._holding(runs, "missing") | self._holding(runs, "stuck")
-        if repeats.max() < sensors.MISSING_LOOKS - 1 and not held.any():
+        if repeats.max() < sensor_faults.MISSING_LOOKS - 1 and not held.any():
             return
         gaps = np.isnan(looks)
         faults: dict[Kind, Mask] = {
-            "missing": gaps & (repeats >= sensors.MISSING_LOOKS - 1),
+            "missing": gaps & (repeats >= sensor_faults.MISSING_LOOKS - 1),
             "stuck": ~gaps & (repeats >= self._stuck_looks),
         }
         for kind, faulty in faults.items():

@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 
 from latentwatch.batch import Floats
-from latentwatch.model import Model
+from latentwatch.formats.dates import read_times
+from latentwatch.model.model import Model
 from latentwatch.offline import Summary
-from latentwatch.times import read_times
-from latentwatch_training.report.digest import Digest
+from latentwatch_training.report.group_ranking import rank_groups
 from latentwatch_training.report.histogram import (
     score_histogram,
     score_range,
@@ -17,7 +17,7 @@ from latentwatch_training.report.histogram import (
     threshold_line,
 )
 from latentwatch_training.report.page import BLUE, GREEN, INK, ORANGE, Figure, figure, write_page
-from latentwatch_training.report.suspects import rank_groups
+from latentwatch_training.report.sampling import Digest
 
 SPANS = 600  # along the time axis
 POINTS = 3000  # of each kind in the scatter

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from latentwatch.clock import as_time
-from latentwatch_training.layers import Grid, influence
+from latentwatch.formats.timestamps import as_time
+from latentwatch_training.pipeline import Study
 from latentwatch_training.report.histogram import score_histogram
 from latentwatch_training.report.page import (
     BLUE,
@@ -18,9 +18,9 @@ from latentwatch_training.report.page import (
     figure,
     write_page,
 )
-from latentwatch_training.study import Study
-from latentwatch_training.sweep import Trial
-from latentwatch_training.verdict import give_verdict
+from latentwatch_training.report.verdict import give_verdict
+from latentwatch_training.search.bottleneck import Trial
+from latentwatch_training.search.hidden import Grid, influence
 
 
 def write_training_report(study: Study, path: Path) -> None:

@@ -1,0 +1,57 @@
+"""Cut what a sender holds into parcels that each fit one request."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from latentwatch.batch import Batch
+from latentwatch.formats import block
+from latentwatch.formats.records import RecordReader
+from latentwatch.model.manifest import Columns
+
+JSON_RECORDS = 1000  # in one request
+JSON_VALUES = 100_000
+
+Parcel = bytes | tuple[Batch, Columns]
+
+
+def parcels(
+    records: object, ask_columns: Callable[[], Columns], as_batches: bool
+) -> Iterator[Parcel]:
+    """Tables become batches. Dicts become JSON, which needs no columns, unless `as_batches`."""
+    if isinstance(records, Mapping):
+        records = [records]
+    if isinstance(records, Sequence) and all(isinstance(x, Mapping) for x in records):
+        widest = max(map(len, records), default=1)
+        most = max(1, min(JSON_RECORDS, JSON_VALUES // max(widest, 1)))
+        reader = RecordReader(ask_columns()) if as_batches else None
+        for start in range(0, len(records), most):
+            body = as_json(list(records[start : start + most]))
+            yield (reader.read(body), reader.columns) if reader else body
+        return
+    from latentwatch.tables import frames  # a sender of dicts never pays for polars
+
+    columns = ask_columns()
+    for table in frames.pieces(records, columns):
+        for batch in block.split(frames.to_batch(table, columns, columns.meta)):
+            yield batch, columns
+
+
+def as_json(content: object) -> bytes:
+    quick = msgspec.json.encode(content, enc_hook=_plain)
+    if b"null" not in quick:
+        return quick
+    # msgspec writes infinity as null, but it must be flagged and not go missing.
+    return json.dumps(content, separators=(",", ":"), default=_plain).encode()
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if isinstance(value, float):
+        return float(value)
+    return value.item() if hasattr(value, "item") else str(value)

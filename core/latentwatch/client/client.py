@@ -1,0 +1,223 @@
+"""Talk to a running service: send records, read events, change the threshold."""
+
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import quote
+
+import msgspec
+
+from latentwatch.client.buffer import Outbox
+from latentwatch.client.chunking import Parcel, as_json, parcels
+from latentwatch.client.http import Json, Link
+from latentwatch.errors import LatentwatchError
+from latentwatch.formats import block
+from latentwatch.local import REDIS_URL, data_folder
+from latentwatch.model.manifest import Columns
+
+if TYPE_CHECKING:
+    from latentwatch.client.redis import Direct
+
+PAGE = 1000
+POLL_SECONDS = 0.1
+
+Missing = dict[int, list[str]]
+
+
+@dataclass
+class Sent:
+    accepted: int = 0
+    rejected: dict[int, str] = field(default_factory=dict)  # the record's index -> the reason
+    missing: Missing = field(default_factory=dict)  # -> the sensors that will be estimated
+
+
+class Client:
+    """A request that fails in passing is retried for `patience` seconds, and stores nothing twice.
+
+    For a service on this machine, the admin token and the private Redis are found in its data
+    folder. With `redis_url`, records go straight to Redis.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        detector: str | None = None,
+        api_token: str | None = None,
+        admin_token: str | None = None,
+        data_dir: str | Path | None = None,
+        redis_url: str | None = None,
+        patience: float = 60.0,
+    ) -> None:
+        self._link = Link(url, detector, api_token, admin_token, data_folder(data_dir), patience)
+        self._detector, self._redis_url = detector, redis_url
+        self._direct: Direct | None = None
+        self._outbox = Outbox(lambda records: self.send(records).rejected)
+        self._patience = patience
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            self._link.close()
+            if self._direct:
+                self._direct.close()
+
+    def send(self, records: object) -> Sent:
+        """Store a dict, a list of dicts, a frame, an array or a file's rows in the stream."""
+        sent, start = Sent(), 0
+        try:
+            for part in parcels(records, self.columns, as_batches=bool(self._redis_url)):
+                accepted, rejected, missing = self._store(part)
+                sent.accepted += accepted
+                sent.rejected |= {start + row: reason for row, reason in rejected.items()}
+                sent.missing |= {start + row: sensors for row, sensors in missing.items()}
+                start += accepted + len(rejected)
+        except LatentwatchError as error:
+            if not start:
+                raise
+            raise LatentwatchError(
+                f"{error} (the first {start:,} records were sent; send only the rest again)"
+            ) from None
+        return sent
+
+    def submit(self, record: Mapping[str, Any]) -> None:
+        """Return at once, and send the record along with others. Rejections are logged."""
+        self._outbox.add(record)
+
+    def flush(self) -> None:
+        """Wait until Redis holds every record that was submitted."""
+        self._outbox.flush()
+
+    def consume(
+        self,
+        group: str,
+        consumer: str | None = None,
+        *,
+        incidents: bool = False,
+        follow: bool = True,
+    ) -> Iterator[Json]:
+        """Read events through a consumer group, which Redis then keeps them for.
+
+        Each is acknowledged when the loop asks for the next, so one that the caller's code did
+        not finish comes again. Consumers of one group share the events, and need distinct names.
+        """
+        direct = self._redis()
+        stream = direct.keys.incidents if incidents else direct.keys.anomalies
+        return direct.consume(stream, group, consumer or socket.gethostname(), follow)
+
+    def events(self, *, last: int | None = None, follow: bool = False) -> Iterator[Json]:
+        """The flagged records that Redis holds, oldest first: all, or only the `last` few.
+
+        With `follow`, go on waiting for new ones.
+        """
+        return self._entries("/v1/anomalies", last, follow)
+
+    def incidents(self, *, last: int | None = None, follow: bool = False) -> Iterator[Json]:
+        return self._entries("/v1/incidents", last, follow)
+
+    def dead_letters(self, *, last: int | None = None) -> Iterator[Json]:
+        return self._entries("/v1/dead-letters", last, follow=False)
+
+    def resend_dead_letters(self) -> Json:
+        return self._link.request("POST", "/v1/admin/dead-letters/resend")
+
+    def reset_asset(self, asset: object) -> None:
+        """Forget an asset's history and baseline, after an overhaul."""
+        self._link.request("POST", f"/v1/admin/assets/{quote(str(asset), safe='')}/reset")
+
+    def status(self) -> Json:
+        return self._link.request("GET", "/v1/status")
+
+    def columns(self) -> Columns:
+        """The names that the active model reads."""
+        if self._redis_url:
+            return self._redis().columns()
+        return msgspec.convert(self.status(), Columns)
+
+    def threshold(self) -> float:
+        return float(self.status()["threshold"])
+
+    def set_threshold(
+        self, threshold: float | None = None, *, false_alarm_rate: float | None = None
+    ) -> float:
+        """Give a number or a rate. Returns the threshold that is now in force."""
+        change = {"threshold": threshold, "false_alarm_rate": false_alarm_rate}
+        reply = self._link.request("PUT", "/v1/admin/threshold", as_json(change))
+        return float(reply["threshold"])
+
+    def set_rules(self, **rules: float | None) -> Json:
+        """Change some of the incident rules, or none. Returns them all."""
+        if not rules:
+            return self._link.request("GET", "/v1/admin/rules")
+        return self._link.request("PUT", "/v1/admin/rules", as_json(rules))
+
+    def models(self) -> Json:
+        return self._link.request("GET", "/v1/admin/models")
+
+    def upload(self, model: bytes | None) -> Json:
+        """Put the content of a model file in shadow; or with None, drop the shadow."""
+        method = "DELETE" if model is None else "PUT"
+        return self._link.request(method, "/v1/admin/models/shadow", model)
+
+    def promote(self) -> Json:
+        return self._activate("promote", "shadow")
+
+    def roll_back(self) -> Json:
+        return self._activate("rollback", "previous")
+
+    def download(self, path: str, **query: str) -> bytes:
+        return self._link.response("GET", path, None, query).content
+
+    def _activate(self, verb: str, role: str) -> Json:
+        """The model is named, so that a retry cannot go one step further."""
+        wanted = self.models()[role]
+        return self._link.request("POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""})
+
+    def _store(self, part: Parcel) -> tuple[int, Mapping[int, str], Missing]:
+        if isinstance(part, tuple) and self._redis_url:
+            batch, columns = part
+            if usable := batch.usable():
+                self._redis().append(usable, columns)
+            return len(usable), batch.rejected, batch.missing(columns.sensors)
+        body = part if isinstance(part, bytes) else block.encode(part[0], part[1].sensors)
+        reply = self._link.request("POST", "/v1/records", body)
+        rejected = {item["index"]: item["reason"] for item in reply["rejected"]}
+        missing = {item["index"]: item["sensors"] for item in reply.get("missing", ())}
+        return reply["accepted"], rejected, missing
+
+    def _redis(self) -> "Direct":
+        if self._direct is None:
+            from latentwatch.client.redis import Direct
+
+            url = self._redis_url or self._link.local_secret(REDIS_URL, "redis_url")
+            self._direct = Direct(url, self._detector or self.status()["detector"], self._patience)
+        return self._direct
+
+    def _entries(self, path: str, last: int | None, follow: bool) -> Iterator[Json]:
+        if last is not None and not 0 <= last <= PAGE:
+            raise LatentwatchError(f"last must be from 0 to {PAGE}; leave it out to read all")
+        query = {"after": "0-0", "limit": PAGE} if last is None else {"limit": max(last, 1)}
+        page = self._link.request("GET", path, query=query)  # at once: `last=0` means from now
+        if last == 0:
+            page["entries"] = []
+
+        def onward(page: Json) -> Iterator[Json]:
+            while True:
+                yield from page["entries"]
+                if len(page["entries"]) < PAGE:
+                    if not follow:
+                        return
+                    time.sleep(POLL_SECONDS)
+                page = self._link.request("GET", path, query={"after": page["next"], "limit": PAGE})
+
+        return onward(page)

@@ -1,0 +1,105 @@
+"""The HTTP side of `Client`: tokens, retries and errors."""
+
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+import msgspec
+
+from latentwatch.client.retry import PassingError, persist
+from latentwatch.errors import LatentwatchError
+from latentwatch.local import ADMIN_TOKEN, is_loopback
+
+Json = dict[str, Any]
+
+_PASSING = (429, 502, 503, 504)
+
+
+class Link:
+    def __init__(
+        self,
+        url: str,
+        detector: str | None,
+        api_token: str | None,
+        admin_token: str | None,
+        folder: Path,
+        patience: float,
+    ) -> None:
+        try:
+            base = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL as error:
+            raise LatentwatchError(f"the service's URL cannot be read: {error}") from None
+        self._local = is_loopback(base.host)
+        self._http = httpx.Client(
+            base_url=base,
+            params={"detector": detector} if detector else {},
+            timeout=30,
+            trust_env=not self._local,  # no proxy can reach this machine's loopback
+        )
+        self._api_token, self._admin_token, self._folder = api_token, admin_token, folder
+        self._patience, self._reached = patience, False
+
+    def close(self) -> None:
+        self._http.close()
+
+    def request(
+        self, method: str, path: str, body: bytes | None = None, query: Json | None = None
+    ) -> Json:
+        return _read(self.response(method, path, body, query))
+
+    def response(
+        self, method: str, path: str, body: bytes | None, query: Json | None
+    ) -> httpx.Response:
+        headers = {"Idempotency-Key": secrets.token_hex(16)} if method == "POST" else {}
+        if token := self._token(path):
+            headers["Authorization"] = f"Bearer {token}"
+        request = self._http.build_request(
+            method, path, content=body, params=query, headers=headers
+        )
+        return persist(lambda: self._attempt(request), self._patience)
+
+    def _attempt(self, request: httpx.Request) -> httpx.Response:
+        try:
+            response = self._http.send(request)
+        except httpx.TransportError as error:
+            # One that has never answered is more likely wrong than restarting.
+            is_wrong = not self._reached and not isinstance(
+                error, httpx.ReadError | httpx.ReadTimeout
+            )
+            raise (LatentwatchError if is_wrong else PassingError)(
+                f"cannot reach the service at {self._http.base_url} ({error}); "
+                "start it with `latentwatch serve`, or check its URL"
+            ) from None
+        self._reached = True
+        if response.is_success:
+            return response
+        reply = {"detail": response.reason_phrase}
+        with suppress(LatentwatchError):
+            reply |= _read(response)
+        if "accepted" in reply:  # nothing was usable, and the reply says why
+            return response
+        kind = PassingError if response.status_code in _PASSING else LatentwatchError
+        raise kind(f"the service answered {response.status_code}: {reply['detail']}")
+
+    def _token(self, path: str) -> str | None:
+        if not path.startswith("/v1/admin"):
+            return self._api_token or self._admin_token
+        return self._admin_token or self.local_secret(ADMIN_TOKEN, "--admin-token")
+
+    def local_secret(self, name: str, option: str) -> str:
+        if self._local:
+            with suppress(OSError):
+                return (self._folder / name).read_text().strip()
+        place = f"there is no {self._folder / name}" if self._local else "the service is remote"
+        raise LatentwatchError(f"{place}; give {option}, or the service's --data-dir")
+
+
+def _read(response: httpx.Response) -> Json:
+    try:
+        return msgspec.json.decode(response.content, type=dict)
+    except msgspec.DecodeError:
+        raise LatentwatchError(
+            "the reply is not JSON; check that the URL is latentwatch's"
+        ) from None

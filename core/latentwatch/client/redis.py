@@ -1,0 +1,113 @@
+"""What `Client` does straight on Redis: write blocks, and read through a consumer group."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+import redis
+
+from latentwatch.batch import Batch
+from latentwatch.client.retry import PassingError, persist
+from latentwatch.errors import LatentwatchError
+from latentwatch.model.manifest import Columns
+from latentwatch.streams.append import MAX_BACKLOG, Idempotency, append_call
+from latentwatch.streams.connect import REDIS_ERRORS, address, make_clients, script
+from latentwatch.streams.keys import Keys
+
+Result = TypeVar("Result")
+
+READ_ENTRIES = 100
+ABANDONED_MS = 60_000  # entries that another consumer has held this long are taken over
+
+
+class Direct:
+    def __init__(self, url: str, detector: str, patience: float) -> None:
+        self._url, self._detector, self._patience = url, detector, patience
+        self.keys = Keys(detector)
+        try:
+            self._clients = make_clients(url, redis)
+            self._redis = self._clients[0]
+            self._redis.exists(self.keys.state)
+        except REDIS_ERRORS as error:
+            raise LatentwatchError(self._trouble(error)) from None
+        self._append = self._redis.register_script(script("latentwatch.streams", "append"))
+        self._partitions = 1
+
+    def close(self) -> None:
+        for client in self._clients:
+            client.close()
+
+    def columns(self) -> Columns:
+        columns = self._persist(lambda: self._redis.hget(self.keys.state, "columns"))
+        if columns is None:
+            raise LatentwatchError(
+                f"no detector named {self._detector!r} has been served on this Redis"
+            )
+        return msgspec.json.decode(columns, type=Columns)
+
+    def append(self, batch: Batch, columns: Columns) -> None:
+        once = Idempotency(secrets.token_bytes(16), "direct")
+
+        def attempt() -> None:
+            call = append_call(
+                batch, columns.sensors, self.keys, self._partitions, MAX_BACKLOG, once
+            )
+            outcome, paused_by = self._append(*call)
+            if outcome == b"repartitioned":
+                self._partitions = int(self._redis.hget(self.keys.state, "partitions") or 1)
+                attempt()
+            elif outcome == b"full":
+                cause = (
+                    f"; scoring waits for consumer group {paused_by.decode()!r}"
+                    if paused_by
+                    else ""
+                )
+                raise PassingError(f"the backlog is full{cause}")
+
+        self._persist(attempt)
+
+    def consume(
+        self, stream: str, group: str, consumer: str, follow: bool
+    ) -> Iterator[dict[str, Any]]:
+        after, claimed_at = "0", 0.0  # first, what this consumer was given and did not finish
+
+        def read() -> list[Any]:
+            nonlocal after, claimed_at
+            try:
+                if after == "0":
+                    with suppress(redis.ResponseError):  # it exists already
+                        self._redis.xgroup_create(stream, group, "0", mkstream=True)
+                if time.monotonic() > claimed_at + ABANDONED_MS / 2000:
+                    claimed_at = time.monotonic()
+                    if self._redis.xautoclaim(
+                        stream, group, consumer, ABANDONED_MS, count=1000, justid=True
+                    ):
+                        after = "0"
+                wait = 1000 if follow else None
+                reply = self._redis.xreadgroup(group, consumer, {stream: after}, READ_ENTRIES, wait)
+            except REDIS_ERRORS:
+                after = "0"  # the reply may have been lost, or the group with its Redis
+                raise
+            return list(reply[0][1]) if reply else []
+
+        while (entries := self._persist(read)) or after == "0" or follow:
+            after = after if entries else ">"
+            for entry_id, fields in entries:
+                if fields:
+                    yield msgspec.json.decode(fields[b"body"])
+                self._persist(lambda done=entry_id: self._redis.xack(stream, group, done))  # type: ignore[misc]
+
+    def _persist(self, step: Callable[[], Result]) -> Result:
+        def attempt() -> Result:
+            try:
+                return step()
+            except REDIS_ERRORS as error:
+                raise PassingError(self._trouble(error)) from None
+
+        return persist(attempt, self._patience)
+
+    def _trouble(self, error: Exception) -> str:
+        return f"cannot use Redis at {address(self._url)}: {error}"

@@ -1,0 +1,71 @@
+"""A block: many records in one binary message, with their column names.
+
+The layout is `MAGIC`, the header's length as a little-endian uint32, the header as JSON, then
+the readings row by row as little-endian float64.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import numpy as np
+
+from latentwatch.batch import Batch, Floats, Scalar, screened
+from latentwatch.errors import LatentwatchError
+from latentwatch.model.manifest import Columns
+
+MAGIC = b"\x00LW1"  # No JSON starts with a zero byte. The digit is the format version.
+MAX_RECORDS = 2048
+MAX_VALUES = 65_536  # 512 KiB
+
+_HEADER_AT = len(MAGIC) + 4
+
+
+class _Header(msgspec.Struct):
+    sensors: tuple[str, ...]
+    meta: dict[str, list[Scalar]]
+
+
+_decode_header = msgspec.json.Decoder(_Header).decode
+
+
+def split(batch: Batch) -> Iterator[Batch]:
+    """Cut a batch into parts that each fit one stream entry."""
+    most = max(1, min(MAX_RECORDS, MAX_VALUES // batch.values.shape[1]))
+    for start in range(0, len(batch), most):
+        yield batch.slice(start, start + most)
+
+
+def encode(batch: Batch, sensors: Sequence[str]) -> bytes:
+    meta = {key: column for key, column in batch.meta.items() if column.count(None) < len(column)}
+    header = msgspec.json.encode({"sensors": sensors, "meta": meta})
+    header += b" " * (-len(header) % 8)  # keeps the readings aligned
+    values = np.ascontiguousarray(batch.values, "<f8")
+    return b"".join((MAGIC, len(header).to_bytes(4, "little"), header, values.data))
+
+
+def decode(content: bytes, columns: Columns) -> Batch:
+    """Read a block for a model, which need not be the model that it was written for."""
+    sensors, values, meta = unpack(content)
+    if sensors != columns.sensors:
+        places = {name: place for place, name in enumerate(sensors)}
+        written, values = values, np.full((len(values), len(columns.sensors)), np.nan)
+        for place, name in enumerate(columns.sensors):
+            if name in places:
+                values[:, place] = written[:, places[name]]
+    meta = {key: meta.get(key) or [None] * len(values) for key in columns.meta}
+    return screened(values, meta, columns)
+
+
+def unpack(content: bytes) -> tuple[tuple[str, ...], Floats, dict[str, list[Scalar]]]:
+    """The sensors, readings and meta columns of a block, as they were written."""
+    values_at = _HEADER_AT + int.from_bytes(content[len(MAGIC) : _HEADER_AT], "little")
+    try:
+        header = _decode_header(memoryview(content)[_HEADER_AT:values_at])
+        values = np.frombuffer(content, "<f8", offset=values_at).reshape(-1, len(header.sensors))
+    except (ValueError, RecursionError) as error:
+        raise LatentwatchError(f"the block is damaged: {error}") from None
+    if any(len(column) != len(values) for column in header.meta.values()):
+        raise LatentwatchError("the block is damaged: its columns differ in length")
+    if len(values) > MAX_RECORDS:
+        raise LatentwatchError(f"the block holds more than {MAX_RECORDS:,} records")
+    return header.sensors, values, header.meta

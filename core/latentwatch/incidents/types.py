@@ -1,0 +1,75 @@
+"""The rules, an incident in progress, and what is written when its state changes."""
+
+import hashlib
+from typing import Annotated, Literal
+
+import msgspec
+
+from latentwatch.batch import Scalar
+from latentwatch.errors import LatentwatchError
+from latentwatch.model.attribution import SensorShare
+
+Kind = Literal["anomaly", "silent", "missing", "stuck"]
+State = Literal["opened", "realarmed", "closed"]
+Count = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
+
+
+class Rules(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    on_delay: Count = 3  # flagged records in a row that open an incident
+    off_delay: Count = 20  # calm records in a row that close it
+    deadband: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1  # of the threshold; below is calm
+    realarm_factor: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 4.0  # times the recent peak
+    silent_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None  # None: by the model
+
+
+def read_rules(values: object) -> Rules:
+    try:
+        return msgspec.convert(values, Rules)
+    except msgspec.ValidationError as error:
+        names = ", ".join(Rules.__struct_fields__)
+        raise LatentwatchError(f"{str(error)[:200]}; the rules are {names}") from None
+
+
+class Episode(msgspec.Struct):
+    """An incident, or a streak of flagged records that may become one."""
+
+    kind: Kind
+    asset: Scalar
+    started: float  # seconds
+    salt: float  # when its first record arrived, so that a replay gets new ids
+    sensors: list[str] = []  # that have been missing or stuck
+    entries: int = 0  # written so far; none until it opens
+    ended: float = 0.0  # the time of its last faulty record
+    records: int = 0  # flagged ones
+    peak: float = 0.0
+    top_sensors: list[SensorShare] = []  # at the peak
+    recent_peak: float = 0.0
+    leaders: set[str] = set()
+    calm: int = 0  # records in a row
+    surprising: int = 0  # records in a row that jump, or that a new sensor leads
+    since_alarm: int = 0
+
+    @property
+    def id(self) -> str:
+        parts = self.kind, self.asset, self.started, self.salt
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+class Incident(msgspec.Struct, kw_only=True):
+    incident_id: str  # these two come first, for the commit script reads them
+    state: State
+    kind: Kind
+    event_id: str
+    asset: Scalar
+    sensors: list[str]
+    id: Scalar = None  # of the record that changed the state
+    time: Scalar
+    started: Scalar
+    duration_seconds: float | None
+    records: int
+    peak: float | None
+    score: float | None = None
+    reconstruction_error: float | None = None
+    threshold: float
+    model: str
+    top_sensors: list[SensorShare]

@@ -1,0 +1,1 @@
+"""The model file, and the stages that score with it: align, prepare, score, attribute."""

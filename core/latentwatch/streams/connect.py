@@ -1,0 +1,74 @@
+"""Make a Redis client from a URL: for one server, for Sentinel or for a Cluster."""
+
+from importlib import resources
+from typing import Any
+from urllib.parse import urlsplit
+
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisClusterException, RedisError
+
+from latentwatch.errors import LatentwatchError
+
+REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
+
+_URL_FORMS = (
+    "use redis://[USER:PASSWORD@]HOST:PORT[/DB], rediss:// for TLS, "
+    "redis+sentinel://HOST:PORT,HOST:PORT/NAME or redis+cluster://HOST:PORT,HOST:PORT"
+)
+
+
+def make_clients(url: str, flavour: Any) -> list[Any]:
+    """The client, then any others to close with it. `flavour` is `redis` or `redis.asyncio`."""
+    try:
+        return _make_clients(url, flavour)
+    except (ValueError, TypeError):  # whose text may quote the password
+        raise LatentwatchError(f"the Redis URL cannot be read; {_URL_FORMS}") from None
+
+
+def address(url: str) -> str:
+    """Where Redis is, without the password."""
+    return url.partition("://")[2].rpartition("@")[2].partition("?")[0]
+
+
+def script(package: str, name: str) -> str:
+    """A script from a package's `lua` folder, with the shared functions put in."""
+    own, shared = (
+        (resources.files(home) / "lua" / f"{file}.lua").read_text()
+        for home, file in ((package, name), ("latentwatch.streams", "shared"))
+    )
+    return own.replace("\n", f"\n{shared}", 1)
+
+
+def _make_clients(url: str, flavour: Any) -> list[Any]:
+    options: dict[str, Any] = {
+        "protocol": 2,
+        "retry": flavour.retry.Retry(NoBackoff(), 0),  # after a lost reply, it would run twice
+        "socket_timeout": 5,
+        "socket_connect_timeout": 2,
+        "max_connections": 4096,
+    }
+    parts = urlsplit(url)
+    scheme, _, topology = parts.scheme.partition("+")
+    if not topology:
+        return [flavour.Redis.from_url(url, socket_read_size=2**20, **options)]
+
+    login, at, hosts = parts.netloc.rpartition("@")
+    default_port = 26379 if topology == "sentinel" else 6379
+    seeds = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    nodes = [(seed.hostname or "", seed.port or default_port) for seed in seeds]
+    name, _, database = parts.path.strip("/").partition("/")
+    options |= flavour.connection.parse_url(f"{scheme}://{login}{at}/{database}?{parts.query}")
+    options["ssl"] = options.pop("connection_class", None) is not None
+    if topology == "cluster":
+        options["startup_nodes"] = [flavour.cluster.ClusterNode(*node) for node in nodes]
+        return [
+            flavour.RedisCluster(
+                require_full_coverage=False, dynamic_startup_nodes=False, **options
+            )
+        ]
+    if topology != "sentinel" or not name:
+        raise ValueError
+    own = {key: value for key, value in options.items() if key.startswith(("ssl", "retry"))}
+    own |= {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")}
+    sentinel = flavour.Sentinel(nodes, sentinel_kwargs={"socket_timeout": 1, **own}, **options)
+    return [sentinel.master_for(name), *sentinel.sentinels]

@@ -1,0 +1,1 @@
+"""Read and write data files, as loggers, historians and people save them."""

@@ -1,0 +1,171 @@
+"""Read files of any supported kind as one table, whole or piece by piece."""
+
+import csv
+import io
+import unicodedata
+import zlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+import polars as pl
+
+from latentwatch.errors import LatentwatchError, listing
+from latentwatch.formats.dates import starts_with_year
+from latentwatch.model.manifest import UNKNOWN, Columns, DateOrder
+from latentwatch.tables.files import files_at, parquet_pieces, text_of
+from latentwatch.tables.long import long_columns, pivot
+from latentwatch.tables.notices import Tally
+from latentwatch.tables.text import read_text
+from latentwatch.tables.time_column import Dates, find_dates, time_column
+
+_READ_ERRORS = (OSError, EOFError, ValueError, zlib.error, csv.Error, pl.exceptions.PolarsError)
+
+
+class Reader:
+    """`columns` are those that are known, and are matched whatever their case.
+
+    `times` names further columns to read as times.
+    """
+
+    def __init__(
+        self,
+        columns: Columns = UNKNOWN,
+        date_order: DateOrder | None = None,
+        times: Sequence[str] = (),
+    ) -> None:
+        self.tally = Tally()
+        self.done = 0.0  # the share of the input that has been read
+        self.order_found: DateOrder | None = None  # these say how the times were written
+        self.long_time: str | None = None  # the time column of a long table, whatever its name
+        self.clock_column: str | None = None
+        self._columns, self._date_order = columns, date_order
+        self._times = [*times, *filter(None, [columns.time_column])]
+        self._names = ["asset", "id", *filter(None, [columns.asset_column]), *columns.tag_columns]
+
+    def read(self, paths: Sequence[Path]) -> pl.DataFrame:
+        """The whole table. What was decided or passed over is logged as warnings."""
+        table = pl.concat(self._pieces(paths), how="diagonal_relaxed")
+        self.tally.log()
+        return table
+
+    def pieces(self, paths: Sequence[Path]) -> Iterator[pl.DataFrame]:
+        """Each piece is read while the caller works on the one before."""
+        pieces = self._pieces(paths)
+        with closing(pieces), ThreadPoolExecutor(1) as thread:
+            coming = thread.submit(next, pieces, None)
+            while (piece := coming.result()) is not None:
+                coming = thread.submit(next, pieces, None)
+                yield piece
+
+    def _pieces(self, paths: Sequence[Path]) -> Generator[pl.DataFrame]:
+        files, first_columns = [file for path in paths for file in files_at(path)], set[str]()
+        for number, file in enumerate(files):
+            rows = 0
+            try:
+                with file.open("rb") as source:
+                    for piece, share in self._pieces_of(source):
+                        first_columns = first_columns or set(piece.columns)
+                        if not rows and (odd := first_columns ^ set(piece.columns)):
+                            raise LatentwatchError(
+                                f"it differs from {files[0]} in columns {listing(sorted(odd))}; "
+                                "give files with the same columns"
+                            )
+                        rows += len(piece)
+                        self.done = (number + share) / len(files)
+                        yield piece
+                if not rows:
+                    raise LatentwatchError("it holds no rows")
+            except (LatentwatchError, *_READ_ERRORS) as error:
+                cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+                raise LatentwatchError(f"cannot read {file}: {cause}") from None
+
+    def read_bytes(self, content: bytes) -> pl.DataFrame:
+        """A request's body: plain text only, since nothing bounds what an archive unpacks to."""
+        source = io.BytesIO(content)
+        try:
+            pieces = list(self._shaped(lambda tally: self._text(source, tally)))
+        except _READ_ERRORS as error:
+            raise LatentwatchError(str(error).partition("\n")[0]) from None
+        if not pieces:
+            raise LatentwatchError("it holds no rows")
+        return pl.concat(pieces, how="diagonal_relaxed")
+
+    def read_frame(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """With its times, and its layout if that is long, read as those of a file would be."""
+        [table] = self._shaped(lambda _: iter([frame]))
+        self.tally.log()
+        return table
+
+    def _pieces_of(self, source: IO[bytes]) -> Iterator[tuple[pl.DataFrame, float]]:
+        """Each piece, with the share of the file that has been read."""
+        magic, size = source.read(4), source.seek(0, io.SEEK_END)
+        if magic == b"PAR1":
+            table, seen = pl.scan_parquet(source.name, glob=False), 0
+            rows = table.select(pl.len()).collect().item()
+            for piece in self._shaped(lambda _: parquet_pieces(table, rows)):
+                yield piece, (seen := seen + len(piece)) / rows
+            return
+        text = text_of(source, magic, self.tally)
+        for piece in self._shaped(lambda tally: self._text(text, tally)):
+            yield piece, source.tell() / size
+
+    def _text(self, source: IO[bytes], tally: Tally) -> Iterator[pl.DataFrame]:
+        source.seek(0)
+        return read_text(source, self._columns.sensors, self._names, tally)
+
+    def _shaped(self, raw: Callable[[Tally], Iterator[pl.DataFrame]]) -> Iterator[pl.DataFrame]:
+        pieces = raw(self.tally)
+        first = next(pieces, None)
+        if first is None:
+            return
+        first, orders = self._renamed(first), dict[Dates, DateOrder]()
+        for dates in find_dates(first, self._times, self._names):
+            order = dates.order(first, self._date_order, self.tally)
+            if order is None:  # later dates may tell
+                whole = pl.concat(self._renamed(piece).select(dates.name) for piece in raw(Tally()))
+                order = dates.order(whole, None, self.tally)
+                order = order or dates.last_resort(whole, self._columns.date_order, self.tally)
+                pieces = raw(Tally())
+                next(pieces)
+            orders[dates] = order
+            self.order_found = None if starts_with_year(first[dates.name]) else order
+            self.clock_column = dates.clock if dates.is_named else None
+        shaped = (self._tidied(piece, orders) for piece in chain([first], pieces))
+        long = long_columns(first, self._names)
+        if long is None or long[1] in self._columns.sensors:
+            yield from shaped
+            return
+        table = pl.concat(shaped, how="diagonal_relaxed")
+        keys = [x for x in table.columns if x.lower() == "asset" or x == self._columns.asset_column]
+        time = next(filter(table.__contains__, self._times), time_column(table)) or table.columns[0]
+        self.long_time = time
+        yield self._renamed(pivot(table, *long, time, keys, self.tally))
+
+    def _tidied(self, piece: pl.DataFrame, orders: dict[Dates, DateOrder]) -> pl.DataFrame:
+        if piece.width and piece.to_series().has_nulls():
+            kept = piece.filter(pl.any_horizontal(pl.all().is_not_null()))
+            self.tally.add("empty rows", len(piece) - len(kept))
+            piece = kept
+        piece = self._renamed(piece)
+        for dates, order in orders.items():
+            piece = dates.read(piece, order, self.tally)
+        return piece
+
+    def _renamed(self, piece: pl.DataFrame) -> pl.DataFrame:
+        if not self._columns.sensors:
+            return piece
+        wanted = [*self._columns.sensors, *chain.from_iterable(self._columns.meta.values())]
+        present = set(piece.columns)
+        absent = {_folded(name): name for name in wanted if name not in present}
+        spare = present.difference(wanted)
+        return piece.rename(
+            {name: absent.pop(_folded(name)) for name in spare if _folded(name) in absent}
+        )
+
+
+def _folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())

@@ -1,0 +1,136 @@
+"""Decide what each column of a table is, and say why."""
+
+import re
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from latentwatch.batch import MAX_NAME_LENGTH, Floats
+from latentwatch.formats.numbers import numbers
+from latentwatch.model.manifest import Columns
+from latentwatch.sessions import FEATURES
+from latentwatch.tables.frames import require_columns
+from latentwatch.tables.time_column import time_column as find_time
+
+_LABEL_NAME = re.compile(
+    r"(is[_ ]?)?(anomaly|anomalous|outlier|label|class|faulty?|failure|change_?point)s?",
+    re.IGNORECASE,
+)
+_IDENTIFIER = re.compile(r"([a-z]I[dD]|[_ ](id|Id|ID))$")
+_MOSTLY = 0.95
+_FEWEST_TO_COUNT = 20  # rows; fewer steps of one may well be readings
+
+
+@dataclass(frozen=True)
+class Sensor:
+    """A column's finite readings."""
+
+    count: int
+    min: float
+    max: float
+    missing: int
+    distinct: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    rows: int
+    columns: Columns
+    label_column: str | None
+    sensors: dict[str, Sensor]
+    skipped: dict[str, str]  # name -> why it is not a sensor
+    guessed: tuple[str, ...]  # the skipped columns that have no role, and that nobody asked to skip
+
+
+def survey(
+    table: pl.DataFrame,
+    *,
+    time_column: str | None = None,
+    asset_column: str | None = None,
+    label_column: str | None = None,
+    tag_columns: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    missing_values: Sequence[float] = (),
+    keep: Sequence[str] = (),
+) -> Survey:
+    if table.columns[:6] == ["time", "asset", *FEATURES]:  # the rest is what `sessions` kept
+        kept = [name for name in table.columns[6:] if name not in (label_column, *ignore)]
+        tag_columns = [*tag_columns, *kept]
+    named = dict.fromkeys(ignore, "ignored, as asked") | dict.fromkeys(tag_columns, "a tag")
+    given = {time_column: "the time", asset_column: "the asset", label_column: "the label"}
+    named |= {name: role for name, role in given.items() if name is not None}
+    require_columns(table, [*named, *keep])
+
+    free = [table[name] for name in table.columns if name not in named]
+    time_column = time_column or find_time(pl.DataFrame(free))
+    asset_column = asset_column or next((c.name for c in free if c.name.lower() == "asset"), None)
+    roles = {time_column: "the time", asset_column: "the asset"}
+    named |= {name: role for name, role in roles.items() if name is not None}
+    sensors, guessed = {}, {}
+    for column in (column for column in free if column.name not in named):
+        found = _examine(column, missing_values, column.name in keep)
+        if isinstance(found, Sensor):
+            sensors[column.name] = found
+        else:
+            guessed[column.name] = found
+    columns = Columns(
+        sensors=tuple(sensors),
+        asset_column=asset_column,
+        time_column=time_column,
+        missing_values=tuple(map(float, missing_values)),
+        tag_columns=tuple(
+            t for t in dict.fromkeys(tag_columns) if t not in ("asset", "time", "id")
+        ),
+    )
+    return Survey(len(table), columns, label_column, sensors, named | guessed, tuple(guessed))
+
+
+def _examine(column: pl.Series, missing_values: Sequence[float], kept: bool) -> Sensor | str:
+    """The column as a sensor, or the reason why it is none."""
+    if column.name.lower() in ("id", "asset", "time"):
+        return f"the record's {column.name.lower()}"
+    if column.dtype.is_temporal():
+        return "holds times"
+    values, is_text = numbers(column)
+    finite = values.filter(values.is_finite()).to_numpy()
+    finite = finite[~np.isin(finite, missing_values)] if missing_values else finite
+    if 2 * len(finite) < len(column) or not len(finite):
+        if is_text.sum() > len(finite):
+            return f"text, such as {reprlib.repr(str(column.filter(is_text)[0]))}"
+        return f"mostly empty: {len(finite):,} of {len(column):,} rows hold a number"
+    sensor = Sensor(
+        len(finite),
+        float(finite.min()),
+        float(finite.max()),
+        len(column) - len(finite),
+        pl.Series(finite).n_unique(),
+    )
+    if kept:
+        return sensor
+    if _LABEL_NAME.fullmatch(column.name) and _are_whole(finite):
+        return "looks like a label; with --label-column, the rows it marks stay out of training"
+    if _IDENTIFIER.search(column.name) and _are_whole(finite):
+        return "looks like an identifier; name it with --asset-column or --tag-column to keep it"
+    if len(finite) >= _FEWEST_TO_COUNT and _counts_rows(finite):
+        return "counts the rows"
+    if len(column.name) > MAX_NAME_LENGTH:
+        return f"its name is over {MAX_NAME_LENGTH} characters long"
+    return sensor
+
+
+def _are_whole(values: Floats) -> bool:
+    return bool(np.all(values == values.round()))
+
+
+def _counts_rows(values: Floats) -> bool:
+    """Whether it nearly always rises by one step, allowing for fresh starts and dropped rows."""
+    steps = np.diff(values)
+    step = np.median(steps)
+    return bool(
+        step > 0
+        and step.is_integer()
+        and np.mean(np.isclose(steps, step, rtol=1e-6, atol=0)) >= _MOSTLY
+    )

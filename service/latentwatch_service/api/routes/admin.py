@@ -1,0 +1,89 @@
+"""The admin routes for the threshold, incident rules, assets and dead letters."""
+
+import logging
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import Path, Request
+from pydantic import TypeAdapter
+
+from latentwatch.batch import MAX_NAME_LENGTH
+from latentwatch.incidents.types import Rules, read_rules
+from latentwatch.streams.keys import partition_of
+from latentwatch_service.api import schemas
+from latentwatch_service.api.routes.dependencies import One, admin_router, caller
+from latentwatch_service.storage.settings import Settings
+from latentwatch_service.worker import dead_letters
+from latentwatch_service.worker.entries import RESET
+
+log = logging.getLogger("latentwatch")
+router = admin_router("admin")
+
+
+@router.get("/threshold")
+async def read_threshold(served: One) -> schemas.Threshold:
+    await served.detector.refresh()
+    return schemas.Threshold.model_validate(served.detector.active, from_attributes=True)
+
+
+@router.put(
+    "/threshold",
+    openapi_extra=schemas.json_body(
+        schemas.ThresholdChange.model_json_schema(),
+        {"a number": {"threshold": 3.2}, "a false-alarm rate": {"false_alarm_rate": 0.001}},
+    ),
+)
+async def set_threshold(served: One, request: Request) -> schemas.Threshold:
+    """Every record accepted after this returns is judged by the new threshold."""
+    change = schemas.ThresholdChange.model_validate_json(await request.body())
+
+    def revise(settings: Settings) -> Settings:
+        if change.false_alarm_rate is not None:
+            return settings.with_rate(change.false_alarm_rate)
+        return settings.with_threshold(change.threshold or 0.0)
+
+    by = caller(request)
+    active = await served.detector.change(revise, by)
+    log.info("%s: threshold set to %.4g from %s", served.detector.name, active.threshold, by)
+    return schemas.Threshold.model_validate(active, from_attributes=True)
+
+
+@router.get("/rules")
+async def read_incident_rules(served: One) -> dict[str, Any]:
+    await served.detector.refresh()
+    return msgspec.structs.asdict(served.detector.active.settings.rules)
+
+
+@router.put(
+    "/rules",
+    openapi_extra=schemas.json_body(
+        msgspec.json.schema(Rules)["$defs"]["Rules"], {"slower": {"on_delay": 10, "off_delay": 60}}
+    ),
+)
+async def set_rules(served: One, request: Request) -> dict[str, Any]:
+    """Change the incident rules that are given, and keep the others."""
+    changes = TypeAdapter(dict[str, Any]).validate_json(await request.body())
+
+    def revise(settings: Settings) -> Settings:
+        return settings.revised(rules=read_rules(msgspec.structs.asdict(settings.rules) | changes))
+
+    active = await served.detector.change(revise, caller(request))
+    return msgspec.structs.asdict(active.settings.rules)
+
+
+@router.post("/assets/{asset:path}/reset", status_code=202)
+async def reset_asset(
+    served: One, asset: Annotated[str, Path(max_length=MAX_NAME_LENGTH)]
+) -> schemas.Queued:
+    """Forget an asset's history and baseline, after an overhaul. Its next records start anew."""
+    partition = partition_of(asset, served.detector.active.settings.partitions)
+    await served.detector.store.enqueue(partition, RESET + asset.encode())
+    log.info("%s: asset %r starts anew", served.detector.name, asset)
+    return schemas.Queued(asset=asset)
+
+
+@router.post("/dead-letters/resend")
+async def resend_dead_letters(served: One) -> schemas.Resent:
+    """Move the dead letters that the active model can score back to the input."""
+    resent, kept = await dead_letters.resend(served.detector)
+    return schemas.Resent(resent=resent, kept=kept)

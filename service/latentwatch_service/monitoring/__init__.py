@@ -1,0 +1,1 @@
+"""Metrics, score summaries and drift."""

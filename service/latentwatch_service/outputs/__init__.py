@@ -1,0 +1,1 @@
+"""Deliver incidents to other systems."""

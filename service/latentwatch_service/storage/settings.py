@@ -1,0 +1,56 @@
+"""What operators have chosen for a detector. Redis holds it, and every replica follows."""
+
+import secrets
+from typing import Any, Self
+
+import msgspec
+
+from latentwatch.errors import LatentwatchError
+from latentwatch.incidents import Rules
+from latentwatch.model.model import Model
+
+FORMAT = 1  # of all a detector's keys
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    revision: str = ""  # random, since a counter would repeat after a failover
+    model: str  # the active one
+    given: str  # the one that `serve` was last given
+    previous: str | None = None
+    shadow: str | None = None
+    partitions: int = 1
+    false_alarm_rate: float | None = None  # carries over to the next model
+    thresholds: dict[str, float] = {}  # given as numbers, so each belongs to its model
+    rules: Rules = Rules()
+
+    @classmethod
+    def decode(cls, content: str) -> Self:
+        version = msgspec.json.decode(content)["format"]
+        if version > FORMAT:
+            raise LatentwatchError(
+                f"the detector's keys in Redis have format {version}, and this latentwatch "
+                f"reads up to {FORMAT}; upgrade"
+            )
+        return msgspec.json.decode(content, type=cls)
+
+    def revised(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, revision=secrets.token_hex(8), **changes)
+
+    def with_threshold(self, threshold: float) -> Self:
+        return self.revised(thresholds=self.thresholds | {self.model: threshold})
+
+    def with_rate(self, rate: float) -> Self:
+        return self.revised(false_alarm_rate=rate, thresholds={})
+
+    def with_active(self, model: str) -> Self:
+        previous = self.previous if model == self.model else self.model
+        shadow = None if model == self.shadow else self.shadow
+        return self.revised(model=model, previous=previous, shadow=shadow)
+
+    def resolve(self, model: Model) -> tuple[float, float | None]:
+        """A model's threshold, and the false-alarm rate behind it unless it is a number."""
+        if model.id in self.thresholds:
+            return self.thresholds[model.id], None
+        rate = self.false_alarm_rate or model.manifest.false_alarm_rate
+        return model.manifest.calibration.threshold(rate), rate

@@ -1,0 +1,1 @@
+"""Score the Redis streams: one worker for each partition."""

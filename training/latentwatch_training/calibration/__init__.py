@@ -1,0 +1,1 @@
+"""Set the score weights, thresholds and sensor limits from held-out rows."""

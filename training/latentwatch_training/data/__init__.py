@@ -1,0 +1,1 @@
+"""Select, preprocess and split the training rows."""

@@ -1,0 +1,171 @@
+"""Choose the rows and columns to learn from, and account for all that is left out."""
+
+import math
+import reprlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import msgspec
+import numpy as np
+import polars as pl
+
+from latentwatch.batch import Floats, asset_names
+from latentwatch.errors import LatentwatchError, listing
+from latentwatch.formats.numbers import numbers as as_numbers
+from latentwatch.model.state import History, Ints, Mask
+from latentwatch.tables.frames import as_table, meta_scalars, paths_in, seconds, to_batch
+from latentwatch.tables.reader import Reader
+from latentwatch.tables.roles import Survey, survey
+from latentwatch_training.data.period import healthy_period
+from latentwatch_training.recipe import Recipe
+
+FEWEST_ROWS = 30
+
+_NORMAL_WORDS = ("normal", "ok", "good", "healthy", "no", "n")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of the healthy period, in the order in which a service would have met them."""
+
+    survey: Survey
+    values: Floats  # (rows, sensors), with NaN for missing readings
+    assets: list[str]
+    seconds: Floats  # NaN where unknown
+    numbers: Ints  # in the user's data, from 0
+    marked: Mask  # by the label column
+    in_order: bool  # whether one row follows another, or they are just a set
+    notices: list[str]
+
+    @cached_property
+    def slots(self) -> Ints:
+        return History().slots(self.assets, len(self.assets))
+
+    @cached_property
+    def by_asset(self) -> Ints:
+        return np.argsort(self.slots, kind="stable")
+
+    @cached_property
+    def by_time(self) -> Ints:
+        return np.argsort(self.seconds, kind="stable")
+
+    @cached_property
+    def pauses(self) -> Floats:
+        """The seconds from each row to its asset's next, where time moves on."""
+        pauses = np.diff(self.seconds[self.by_asset])
+        forward: Floats = pauses[(np.diff(self.slots[self.by_asset]) == 0) & (pauses > 0)]
+        return forward
+
+
+def select_rows(data: object, recipe: Recipe) -> Rows:
+    reader = Reader(recipe.columns, recipe.date_order)
+    table = reader.read(paths) if (paths := paths_in(data)) else reader.read_frame(as_table(data))
+    spelling = {
+        "clock_column": reader.clock_column or recipe.clock_column,
+        "date_order": reader.order_found or recipe.date_order,
+    }
+
+    def examine(table: pl.DataFrame) -> Survey:
+        found = survey(
+            table,
+            time_column=recipe.time_column or reader.long_time,
+            asset_column=recipe.asset_column,
+            label_column=recipe.label_column,
+            tag_columns=recipe.tag_columns,
+            ignore=recipe.ignore,
+            missing_values=recipe.missing_values,
+            keep=(*recipe.sensors, *recipe.context, *recipe.counters),
+        )
+        return replace(found, columns=msgspec.structs.replace(found.columns, **spelling))
+
+    found = examine(table)
+    columns = found.columns
+    assets = asset_names(meta_scalars(table, columns, ["asset"]).get("asset"), len(table))
+    times = seconds(table, columns)
+    numbers = _in_sequence(assets, times)
+    numbers = healthy_period(numbers, assets, times, recipe)
+    notices = []
+    if len(numbers) < len(table):
+        notices.append(f"Kept the {len(numbers):,} of {len(table):,} rows in the chosen period.")
+        found = examine(table[numbers])
+    if columns.time_column and np.isnan(times).all():
+        notices.append(
+            f"The times in {columns.time_column!r} cannot be read; the rows' order stands in."
+        )
+    _check_sensors(found, recipe)
+    notices += [f"Left out {name!r}: {found.skipped[name]}." for name in found.guessed]
+
+    batch = to_batch(table, found.columns, ())
+    usable: Mask = np.fmax.reduce(np.abs(batch.values), axis=1) < np.finfo(np.float32).max
+    usable[list(batch.rejected)] = False
+    if len(unusable := numbers[~usable[numbers]]):
+        first = int(unusable.min())
+        reason = batch.rejected.get(first, "a reading is infinite or beyond 3e38")
+        notices.append(
+            f"Left out {len(unusable):,} unusable rows. "
+            f"The first is data row {first + 1:,}: {reason}."
+        )
+    numbers = numbers[usable[numbers]]
+    values = batch.values[numbers]
+    if (gaps := np.isnan(values).sum(axis=0)).any():
+        name = found.columns.sensors[gaps.argmax()]
+        text = table[name].filter(as_numbers(table[name])[1])
+        example = f" (such as {reprlib.repr(text[0])})" if len(text) else ""
+        notices.append(
+            f"Estimated {gaps.sum():,} missing readings from the others, "
+            f"most of them in {name!r}{example}."
+        )
+    marked = np.zeros(len(numbers), bool)
+    if recipe.label_column:
+        marked = _marked(table[recipe.label_column])[numbers]
+        notices.append(f"Left out {marked.sum():,} rows that {recipe.label_column!r} marks.")
+    if (count := np.sum(~marked)) < FEWEST_ROWS:
+        shortage = f"only {count} rows can be trained on; give at least {FEWEST_ROWS}."
+        raise LatentwatchError(" ".join([shortage, *notices[-2:]]))
+    if not (np.fmax.reduce(values[~marked]) > np.fmin.reduce(values[~marked])).any():
+        raise LatentwatchError("every sensor is constant; give data in which the readings vary")
+    in_order = bool(columns.time_column or recipe.asset_baseline or recipe.counters)
+    own_assets = [assets[number] for number in numbers.tolist()]
+    return Rows(found, values, own_assets, times[numbers], numbers, marked, in_order, notices)
+
+
+def _in_sequence(assets: list[str], times: Floats) -> Ints:
+    """The file's order, which keeps separate runs apart, unless it is shuffled or reversed."""
+    slots = History().slots(assets, len(assets))
+    order = np.argsort(slots, kind="stable")
+    backward = (np.diff(times[order]) < 0) & (np.diff(slots[order]) == 0)
+    is_shuffled = backward.sum() > len(times) / 10
+    return np.argsort(times, kind="stable") if is_shuffled else np.arange(len(times))
+
+
+def _check_sensors(found: Survey, recipe: Recipe) -> None:
+    sensors = found.columns.sensors
+    if len(sensors) < 2:
+        reasons = [f"{name!r}: {reason}" for name, reason in list(found.skipped.items())[:5]]
+        raise LatentwatchError(
+            f"a model learns how sensors relate, so it needs at least two; the data has "
+            f"{listing(sensors) or 'none'}" + (f" (left out {'; '.join(reasons)})" * bool(reasons))
+        )
+    if "body" in (*sensors, *(name for names in found.columns.meta.values() for name in names)):
+        raise LatentwatchError("'body' names a stream entry's JSON; rename or --ignore that column")
+    if unusable := [
+        name for name in (*recipe.sensors, *recipe.context, *recipe.counters) if name not in sensors
+    ]:
+        raise LatentwatchError(f"{unusable[0]!r} is not a sensor: {found.skipped[unusable[0]]}")
+    if set(sensors) <= set(recipe.context):
+        raise LatentwatchError("every sensor is context; leave some to be watched")
+    if recipe.shape and math.prod(recipe.shape) != len(sensors):
+        raise LatentwatchError(
+            f"the shape holds {math.prod(recipe.shape)} values, but the data has "
+            f"{len(sensors)} sensors; correct --shape, or --ignore the other columns"
+        )
+
+
+def _marked(label: pl.Series) -> Mask:
+    """Zero, false, blank and words such as "normal" mark a normal row."""
+    values, is_text = as_numbers(label)
+    marked = values.fill_nan(0) != 0
+    if is_text.any():
+        words = label.cast(pl.String).str.strip_chars().str.to_lowercase()
+        marked |= is_text & ~words.is_in(_NORMAL_WORDS).fill_null(True)
+    return marked.to_numpy()

@@ -1,0 +1,1 @@
+"""Choose the bottleneck and the hidden layers by ROC AUC."""
