@@ -13,6 +13,6 @@ def demo(
     port: Annotated[int, Option(min=0, max=65535, help="Default: any that is free.")] = 0,
 ) -> None:
     """Train on a simulated plant, serve the model, stream the plant and show what is flagged."""
-    from latentwatch_cli.demo_plant import run_tour
+    from latentwatch_cli.demo_plant import run_demo
 
-    run_tour(seconds, port, keep_running)
+    run_demo(seconds, port, keep_running)

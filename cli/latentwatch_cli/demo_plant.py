@@ -33,7 +33,7 @@ PUMPS = 4
 QUIETER_RATE = 0.0001
 
 
-def run_tour(seconds: float, port: int, keep_running: bool) -> None:
+def run_demo(seconds: float, port: int, keep_running: bool) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up, too
     with tempfile.TemporaryDirectory(prefix="latentwatch-demo-") as folder:
         model = Path(folder) / "pumps.onnx"
@@ -61,11 +61,11 @@ def _train(path: Path) -> None:
         out.print("The `train` extra is not installed, so this uses the model that was shipped.")
         path.write_bytes((resources.files("latentwatch_models") / "pumps.onnx").read_bytes())
         return
-    from latentwatch_training.pipeline import run_study
+    from latentwatch_training.pipeline import run_training
     from latentwatch_training.recipe import Recipe
 
     with terminal.progress() as advance:
-        model = run_study(simulator.simulate(HISTORY, pumps=PUMPS), Recipe(), advance).model
+        model = run_training(simulator.simulate(HISTORY, pumps=PUMPS), Recipe(), advance).model
     model.save(path)
     terminal.show_model(model.manifest)
     out.print("Speed and valve drive all six sensors, so the true size is 2.")

@@ -49,7 +49,7 @@ def _inspect_data(path: Path, as_json: bool, date_order: DateOrder) -> None:
     from latentwatch_cli import terminal
 
     table = (reader := Reader(date_order=date_order)).read([path])
-    found, tally = survey(table, time_column=reader.long_time), reader.tally
+    found, notices = survey(table, time_column=reader.long_time), reader.notices
     time = found.columns.time_column
     span = [str(table[time].min()), str(table[time].max())] if time else None
     if as_json:
@@ -60,17 +60,17 @@ def _inspect_data(path: Path, as_json: bool, date_order: DateOrder) -> None:
             "asset_column": found.columns.asset_column,
             "sensors": {name: asdict(sensor) for name, sensor in found.sensors.items()},
             "skipped": found.skipped,
-            **tally.layout,
-            "passed_over": tally.passed_over,
-            "unread_cells": tally.unread_cells,
+            **notices.layout,
+            "passed_over": notices.passed_over,
+            "unread_cells": notices.unread_cells,
         }
         print(json.dumps(reading, indent=2))
         return
     during = f", from {terminal.plain(span[0])} to {terminal.plain(span[1])}" if span else ""
     terminal.out.print(f"{found.rows:,} rows of {len(found.sensors)} sensors{during}.")
-    if tally.layout:
+    if notices.layout:
         terminal.out.print(
-            ", ".join(f"{key.replace('_', ' ')}: {x!r}" for key, x in tally.layout.items())
+            ", ".join(f"{key.replace('_', ' ')}: {x!r}" for key, x in notices.layout.items())
         )
     rows = []
     for name, sensor in found.sensors.items():

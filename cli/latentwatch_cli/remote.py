@@ -62,7 +62,7 @@ def send(
     with connect(url, port, detector, api_token) as client:
         reader = Reader(client.columns(), date_order)
         sent = client.send(reader.pieces(data))
-    reader.tally.log()
+    reader.notices.log()
     missing = Counter(chain.from_iterable(sent.missing.values()))
     terminal.show_gaps(len(sent.rejected), sent.rejected, missing)
     if not sent.accepted:

@@ -52,10 +52,10 @@ def score(
         watchers: list[Watcher] = [lambda *_: advance("Scoring", reader.done)]
         if report:
             with train_extra():
-                from latentwatch_training.report.sampling import Digest
+                from latentwatch_training.report.sampling import ReportSample
                 from latentwatch_training.report.scored import write_score_report
-            digest = Digest()
-            watchers.append(digest.add)
+            sample = ReportSample()
+            watchers.append(sample.add)
         if incidents:
             from latentwatch.incidents.backtest import Backtest
 
@@ -64,7 +64,7 @@ def score(
             backtest = Backtest(loaded, threshold, read_rules(rule_values(rule)))
             watchers.append(backtest.add)
         summary = score_files(loaded, reader, data, output, threshold, tag_column or [], watchers)
-    reader.tally.log()
+    reader.notices.log()
     terminal.show_gaps(summary.rejected, summary.first_rejected, summary.missing)
     if incidents:
         table, sentence = backtest.finish()
@@ -73,7 +73,7 @@ def score(
         terminal.out.print(sentence)
     if report:
         written.append(output.with_name(f"{output.stem}-report.html"))
-        write_score_report(written[-1], loaded, threshold, summary, digest)
+        write_score_report(written[-1], loaded, threshold, summary, sample)
     terminal.out.print(
         f"Scored {summary.rows - summary.rejected:,} rows on {loaded.runtime.device}; "
         f"{summary.flagged:,} are above the threshold of {threshold:.4g}. "

@@ -138,24 +138,24 @@ def train_and_tell(data: object, recipe: "Recipe", output: Path | None) -> "Mode
     from latentwatch_cli import terminal
 
     with train_extra():
-        from latentwatch_training.pipeline import run_study
+        from latentwatch_training.pipeline import run_training
         from latentwatch_training.report.training import write_training_report
         from latentwatch_training.report.verdict import give_verdict
         from latentwatch_training.search.hidden import influence
 
     with terminal.progress() as advance:
-        study = run_study(data, recipe, advance)
-    terminal.show_model(study.model.manifest, [trial.point for trial in study.pca])
-    if study.grid:
-        spans = ", ".join(f"{name} {span:.4f}" for name, span in influence(study.grid).items())
-        hidden = ",".join(map(str, study.recipe.layers))
+        run = run_training(data, recipe, advance)
+    terminal.show_model(run.model.manifest, [trial.point for trial in run.pca])
+    if run.grid:
+        spans = ", ".join(f"{name} {span:.4f}" for name, span in influence(run.grid).items())
+        hidden = ",".join(map(str, run.recipe.layers))
         terminal.out.print(f"How far each choice moves the AUC: {spans}. Chose hidden {hidden}.")
-    verdict = give_verdict(study)
+    verdict = give_verdict(run)
     terminal.out.print(f"\n{verdict.headline}", style="bold")
     for finding in verdict.findings:
         terminal.out.print(f"- {finding}")
     if output:
-        study.model.save(output)
-        write_training_report(study, output.with_suffix(".html"))
+        run.model.save(output)
+        write_training_report(run, output.with_suffix(".html"))
         terminal.out.print(f"\nWrote {output} and {output.with_suffix('.html')}")
-    return study.model
+    return run.model

@@ -92,7 +92,7 @@ def asset_names(assets: Sequence[Scalar] | None, records: int) -> list[str]:
     return [x if type(x) is str else "" if x is None else str(x) for x in assets]
 
 
-def screened(
+def validated(
     values: Floats,
     meta: Mapping[str, Sequence[Scalar]],
     columns: Columns,

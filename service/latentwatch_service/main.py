@@ -19,7 +19,7 @@ from latentwatch.model.model import Model
 from latentwatch.streams import connect
 from latentwatch_service import secret_files
 from latentwatch_service.api.app import create_app
-from latentwatch_service.api.auth import Guard
+from latentwatch_service.api.auth import Authenticator
 from latentwatch_service.api.front import Front
 from latentwatch_service.api.shortcut import ShortcutProtocol
 from latentwatch_service.config import Config
@@ -36,14 +36,14 @@ def serve(config: Config) -> None:
     models = {name: Model.load(path, config.device) for name, path in config.models.items()}
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(config.host, config.port))
-        guard = Guard(config.admin_token or _admin_token(config), config.api_token)
+        authenticator = Authenticator(config.admin_token or _admin_token(config), config.api_token)
         if config.redis_url:
             url, replica = config.redis_url, secrets.token_hex(8)
         else:
             # The folder's lock admits one service, so its successor may take up its leases at once.
             url, replica = _start_private_redis(config, stack), "private"
         with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
-            runner.run(_run(config, models, url, replica, guard, listener))
+            runner.run(_run(config, models, url, replica, authenticator, listener))
     log.info("Stopped.")
 
 
@@ -52,13 +52,13 @@ async def _run(
     models: Mapping[str, Model],
     url: str,
     replica: str,
-    guard: Guard,
+    authenticator: Authenticator,
     listener: socket.socket,
 ) -> None:
     async with running(config, models, url, replica, _webhook(config)) as service:
         server = uvicorn.Server(
             uvicorn.Config(
-                Front(service, guard, create_app(service)),
+                Front(service, authenticator, create_app(service)),
                 interface="asgi3",
                 http=ShortcutProtocol,
                 lifespan="off",

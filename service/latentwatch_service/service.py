@@ -13,12 +13,12 @@ from latentwatch.model.model import Model
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.config import Config
 from latentwatch_service.detector.detector import Detector
-from latentwatch_service.monitoring.metrics import Meters
+from latentwatch_service.monitoring.metrics import Metrics
 from latentwatch_service.outputs.webhook import Webhook
 from latentwatch_service.storage import connection
 from latentwatch_service.storage.store import Store
 from latentwatch_service.worker.checkpoint import wind_up
-from latentwatch_service.worker.supervisor import Crew
+from latentwatch_service.worker.supervisor import Supervisor
 
 log = logging.getLogger("latentwatch")
 
@@ -28,8 +28,8 @@ OUTPUT_SHARE = 1 / 4  # of Redis's memory, for all the output streams together
 @dataclass(frozen=True, eq=False)
 class Served:
     detector: Detector
-    crew: Crew
-    meters: Meters
+    supervisor: Supervisor
+    metrics: Metrics
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ async def running(
 
         served = {}
         for detector in detectors:
-            active, meters = detector.active, Meters()
+            active, metrics = detector.active, Metrics()
             served[detector.name] = Served(
-                detector, Crew(detector, meters, budget, webhook), meters
+                detector, Supervisor(detector, metrics, budget, webhook), metrics
             )
             log.info(
                 "%s: model %s, threshold %.4g, device %s (%s)",
@@ -79,4 +79,4 @@ async def running(
         try:
             yield Service(served, config.max_backlog)
         finally:
-            await asyncio.gather(*(one.crew.stop() for one in served.values()))
+            await asyncio.gather(*(one.supervisor.stop() for one in served.values()))

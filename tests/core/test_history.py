@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentwatch import History
-from latentwatch.formats.timestamps import seconds_of
+from latentwatch.formats.timestamps import to_seconds
 from latentwatch.simulator import simulate
 from latentwatch_training import train
 from tests.rig import Service
@@ -123,8 +123,8 @@ def test_times_are_read_in_any_usual_form():
         1767225600,
         "1767225600000",
     ]
-    assert seconds_of(forms).tolist() == [1767225600] * 5
-    assert np.isnan(seconds_of([None, "soon", 10**400, "inf"])).all()
+    assert to_seconds(forms).tolist() == [1767225600] * 5
+    assert np.isnan(to_seconds([None, "soon", 10**400, "inf"])).all()
 
 
 @pytest.mark.parametrize(

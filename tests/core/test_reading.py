@@ -106,8 +106,8 @@ def test_all_that_is_passed_over_is_counted(tmp_path):
         reader,
     )
     assert table["débit"].null_count() == 2
-    assert reader.tally.unread_cells == {"débit": 2, "time": 1}
-    assert sorted(reader.tally.passed_over.values()) == [1, 1, 1, 1]
+    assert reader.notices.unread_cells == {"débit": 2, "time": 1}
+    assert sorted(reader.notices.passed_over.values()) == [1, 1, 1, 1]
 
 
 def test_pieces_of_any_size_give_the_same_table_and_late_dates_settle_the_order(

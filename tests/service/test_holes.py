@@ -30,13 +30,15 @@ class Hand:
         cursors, self.active = await self.store.claim(0), self.detector.active
         self.memory = await Memory.recall(self.detector, self.active, 0, cursors)
         entries = await self.store.read(0, cursors.scored, 10)
-        self.intake = read_entries(entries, self.active.reader, 0, cursors.scored)
+        self.entry_batch = read_entries(entries, self.active.reader, 0, cursors.scored)
 
     async def commit(self):
-        found = self.memory.take_in(self.intake)
-        verdicts = judge(self.intake, found.scores, found.tops)
+        found = self.memory.take_in(self.entry_batch)
+        verdicts = judge(self.entry_batch, found.scores, found.tops)
         output = Output(1, found.comparison, *verdicts, [], [], [], self.memory.checkpoint(True))
-        commit = await self.store.commit(self.intake, output, self.active.settings.revision, 2**20)
+        commit = await self.store.commit(
+            self.entry_batch, output, self.active.settings.revision, 2**20
+        )
         return commit.outcome
 
 

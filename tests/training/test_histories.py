@@ -12,7 +12,7 @@ from latentwatch_training import Recipe, train
 from latentwatch_training.data.preprocessing import plan_conditioning
 from latentwatch_training.data.rows import select_rows
 from latentwatch_training.data.trimming import stand_out
-from latentwatch_training.pipeline import run_study
+from latentwatch_training.pipeline import run_training
 from latentwatch_training.report.training import write_training_report
 from latentwatch_training.report.verdict import give_verdict
 from tests.rig import Service
@@ -46,7 +46,7 @@ def test_unlabelled_faults_and_a_sentinel_are_trimmed_and_listed(page, tmp_path)
     ]
     dirty = simulate(2000, faults=faults)
     dirty[4000, "temperature"] = 7999
-    study = run_study(dirty, Recipe(**QUICK))
+    study = run_training(dirty, Recipe(**QUICK))
     false_alarms, caught = rates(study.model)
     assert false_alarms <= 0.001
     assert caught > rates(train(simulate(2000), **QUICK))[1] - 0.05

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.bottleneck import known_dimension, trefoil
 from latentwatch import Model
 from latentwatch_training import Recipe, train
-from latentwatch_training.pipeline import run_study
+from latentwatch_training.pipeline import run_training
 from latentwatch_training.search import roc
 from latentwatch_training.search.hidden import influence
 from tests.rig import Service
@@ -93,7 +93,7 @@ def test_labelled_anomalies_stay_out_of_training_and_get_their_own_auc():
 
 def test_the_bottleneck_matters_more_than_width_or_depth_on_a_set_of_known_dimension():
     data = known_dimension(600, 3, 6, "linear", 0.05, np.random.default_rng(0))
-    study = run_study(
+    study = run_training(
         data, Recipe(sweep_hidden=True, hidden=(32, 16), bottleneck=(1, 3), steps=400)
     )
     assert {(layers[0], len(layers)) for layers in study.grid} == {

@@ -6,7 +6,7 @@ from benchmarks.fleet import session_log
 from latentwatch.sessions import daily_features
 from latentwatch.simulator import example_faults, simulate
 from latentwatch_training import Recipe, train
-from latentwatch_training.pipeline import run_study
+from latentwatch_training.pipeline import run_training
 from latentwatch_training.report.group_ranking import rank_groups
 from latentwatch_training.report.verdict import give_verdict
 from tests.rig import PUMPS, Service, run
@@ -45,7 +45,7 @@ def test_the_training_report_opens_with_a_verdict_and_shows_the_evidence(page, t
     ],
 )
 def test_the_verdict_says_when_the_data_cannot_support_a_model(data, finding):
-    verdict = give_verdict(run_study(data, Recipe(steps=100)))
+    verdict = give_verdict(run_training(data, Recipe(steps=100)))
     assert verdict.headline == "This data cannot support a dependable model."
     assert finding in " ".join(verdict.findings)
 

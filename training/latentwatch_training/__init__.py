@@ -16,11 +16,11 @@ def train(data: object, *, report: str | os.PathLike[str] | None = None, **optio
     The options are the fields of `Recipe`. What was left out, and why, is logged as warnings.
     With `report`, the HTML report is written to that path.
     """
-    from latentwatch_training.pipeline import run_study  # reports on scores need no torch
+    from latentwatch_training.pipeline import run_training  # reports on scores need no torch
 
-    study = run_study(data, Recipe(**options))
+    run = run_training(data, Recipe(**options))
     if report:
         from latentwatch_training.report.training import write_training_report
 
-        write_training_report(study, Path(report))
-    return study.model
+        write_training_report(run, Path(report))
+    return run.model

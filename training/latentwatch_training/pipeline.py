@@ -27,7 +27,7 @@ from latentwatch_training.calibration.sensor_limits import stuck_looks, usual_ra
 from latentwatch_training.calibration.thresholds import SMALLEST_THRESHOLD, calibrate
 from latentwatch_training.data.blocks import Blocks, make_blocks
 from latentwatch_training.data.preprocessing import conditioned, for_serving, plan_conditioning
-from latentwatch_training.data.rows import FEWEST_ROWS, Rows, select_rows
+from latentwatch_training.data.rows import FEWEST_ROWS, TrainingRows, select_rows
 from latentwatch_training.data.statistics import filled, whitening
 from latentwatch_training.data.trimming import Period, as_periods, find_faults, stand_out
 from latentwatch_training.networks.terms import further_terms
@@ -45,12 +45,12 @@ log = logging.getLogger("latentwatch")
 
 
 @dataclass(frozen=True)
-class Study:
+class TrainingRun:
     """A model, and the evidence for it."""
 
     model: Model
     recipe: Recipe  # with the device that was used
-    rows: Rows
+    rows: TrainingRows
     notices: list[str]  # what was decided about the data, in plain words
     trimmed: list[Period]
     trials: list[Trial]
@@ -60,7 +60,7 @@ class Study:
     scores: dict[str, Floats]  # of each block, by the model itself
 
 
-def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None) -> Study:
+def run_training(data: object, recipe: Recipe, progress: Progress = lambda *_: None) -> TrainingRun:
     recipe = replace(recipe, device="cuda" if _use_cuda(recipe) else "cpu")
     rows = select_rows(data, recipe)
     plan, decisions = plan_conditioning(rows, recipe)
@@ -103,13 +103,13 @@ def run_study(data: object, recipe: Recipe, progress: Progress = lambda *_: None
     if not plan.counters and not plan.drift and not plan.asset_baseline:
         by_block["permuted"] = model.score_batch(Batch(permuted, {}), 0, None).score
     by_block = {name: values for name, values in by_block.items() if len(values)}
-    return Study(model, recipe, rows, notices, trimmed, trials, pca, chosen, grid, by_block)
+    return TrainingRun(model, recipe, rows, notices, trimmed, trials, pca, chosen, grid, by_block)
 
 
 def _calibrated(
     model: Model,
     graph: onnx.ModelProto,
-    rows: Rows,
+    rows: TrainingRows,
     inputs: Floats,
     blocks: Blocks,
     faulty: Mask,
@@ -184,7 +184,7 @@ def _repeatable(seed: int) -> Iterator[None]:
 
 
 def _manifest(
-    rows: Rows,
+    rows: TrainingRows,
     blocks: Blocks,
     recipe: Recipe,
     trials: list[Trial],

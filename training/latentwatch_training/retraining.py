@@ -9,7 +9,7 @@ from latentwatch.batch import Batch
 from latentwatch.client.client import Client
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats import block
-from latentwatch.formats.timestamps import seconds_of
+from latentwatch.formats.timestamps import to_seconds
 from latentwatch.model.model import Model
 from latentwatch_training.recipe import Recipe
 
@@ -25,7 +25,7 @@ def recent_records(client: Client, **options: Any) -> tuple[pl.DataFrame, Recipe
     batch = Batch.concatenate(batches)
     table = pl.DataFrame(batch.values, list(manifest.sensors), orient="row")
     table = table.with_columns(
-        pl.Series(manifest.time_column or "time", seconds_of(batch.meta["time"]))
+        pl.Series(manifest.time_column or "time", to_seconds(batch.meta["time"]))
     )
     if manifest.asset_column:
         table = table.with_columns(pl.Series(manifest.asset_column, batch.assets()))

@@ -15,7 +15,7 @@ MOST_AT_ONCE = 1000
 Record = Mapping[str, Any]
 
 
-class Outbox:
+class SendBuffer:
     """A failure is raised at the next call. The unsent records stay, and `flush` tries again."""
 
     def __init__(self, send: Callable[[list[Record]], Mapping[int, str]]) -> None:

@@ -14,12 +14,12 @@ from latentwatch.model.manifest import Columns
 JSON_RECORDS = 1000  # in one request
 JSON_VALUES = 100_000
 
-Parcel = bytes | tuple[Batch, Columns]
+Chunk = bytes | tuple[Batch, Columns]
 
 
-def parcels(
+def chunks(
     records: object, ask_columns: Callable[[], Columns], as_batches: bool
-) -> Iterator[Parcel]:
+) -> Iterator[Chunk]:
     """Tables become batches. Dicts become JSON, which needs no columns, unless `as_batches`."""
     if isinstance(records, Mapping):
         records = [records]

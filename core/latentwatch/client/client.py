@@ -10,16 +10,16 @@ from urllib.parse import quote
 
 import msgspec
 
-from latentwatch.client.buffer import Outbox
-from latentwatch.client.chunking import Parcel, as_json, parcels
-from latentwatch.client.http import Json, Link
+from latentwatch.client.buffer import SendBuffer
+from latentwatch.client.chunking import Chunk, as_json, chunks
+from latentwatch.client.http import HttpTransport, Json
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats import block
 from latentwatch.local import REDIS_URL, data_folder
 from latentwatch.model.manifest import Columns
 
 if TYPE_CHECKING:
-    from latentwatch.client.redis import Direct
+    from latentwatch.client.redis import RedisTransport
 
 PAGE = 1000
 POLL_SECONDS = 0.1
@@ -52,10 +52,12 @@ class Client:
         redis_url: str | None = None,
         patience: float = 60.0,
     ) -> None:
-        self._link = Link(url, detector, api_token, admin_token, data_folder(data_dir), patience)
+        self._transport = HttpTransport(
+            url, detector, api_token, admin_token, data_folder(data_dir), patience
+        )
         self._detector, self._redis_url = detector, redis_url
-        self._direct: Direct | None = None
-        self._outbox = Outbox(lambda records: self.send(records).rejected)
+        self._redis_transport: RedisTransport | None = None
+        self._buffer = SendBuffer(lambda records: self.send(records).rejected)
         self._patience = patience
 
     def __enter__(self) -> Self:
@@ -68,15 +70,15 @@ class Client:
         try:
             self.flush()
         finally:
-            self._link.close()
-            if self._direct:
-                self._direct.close()
+            self._transport.close()
+            if self._redis_transport:
+                self._redis_transport.close()
 
     def send(self, records: object) -> Sent:
         """Store a dict, a list of dicts, a frame, an array or a file's rows in the stream."""
         sent, start = Sent(), 0
         try:
-            for part in parcels(records, self.columns, as_batches=bool(self._redis_url)):
+            for part in chunks(records, self.columns, as_batches=bool(self._redis_url)):
                 accepted, rejected, missing = self._store(part)
                 sent.accepted += accepted
                 sent.rejected |= {start + row: reason for row, reason in rejected.items()}
@@ -92,11 +94,11 @@ class Client:
 
     def submit(self, record: Mapping[str, Any]) -> None:
         """Return at once, and send the record along with others. Rejections are logged."""
-        self._outbox.add(record)
+        self._buffer.add(record)
 
     def flush(self) -> None:
         """Wait until Redis holds every record that was submitted."""
-        self._outbox.flush()
+        self._buffer.flush()
 
     def consume(
         self,
@@ -129,14 +131,14 @@ class Client:
         return self._entries("/v1/dead-letters", last, follow=False)
 
     def resend_dead_letters(self) -> Json:
-        return self._link.request("POST", "/v1/admin/dead-letters/resend")
+        return self._transport.request("POST", "/v1/admin/dead-letters/resend")
 
     def reset_asset(self, asset: object) -> None:
         """Forget an asset's history and baseline, after an overhaul."""
-        self._link.request("POST", f"/v1/admin/assets/{quote(str(asset), safe='')}/reset")
+        self._transport.request("POST", f"/v1/admin/assets/{quote(str(asset), safe='')}/reset")
 
     def status(self) -> Json:
-        return self._link.request("GET", "/v1/status")
+        return self._transport.request("GET", "/v1/status")
 
     def columns(self) -> Columns:
         """The names that the active model reads."""
@@ -152,22 +154,22 @@ class Client:
     ) -> float:
         """Give a number or a rate. Returns the threshold that is now in force."""
         change = {"threshold": threshold, "false_alarm_rate": false_alarm_rate}
-        reply = self._link.request("PUT", "/v1/admin/threshold", as_json(change))
+        reply = self._transport.request("PUT", "/v1/admin/threshold", as_json(change))
         return float(reply["threshold"])
 
     def set_rules(self, **rules: float | None) -> Json:
         """Change some of the incident rules, or none. Returns them all."""
         if not rules:
-            return self._link.request("GET", "/v1/admin/rules")
-        return self._link.request("PUT", "/v1/admin/rules", as_json(rules))
+            return self._transport.request("GET", "/v1/admin/rules")
+        return self._transport.request("PUT", "/v1/admin/rules", as_json(rules))
 
     def models(self) -> Json:
-        return self._link.request("GET", "/v1/admin/models")
+        return self._transport.request("GET", "/v1/admin/models")
 
     def upload(self, model: bytes | None) -> Json:
         """Put the content of a model file in shadow; or with None, drop the shadow."""
         method = "DELETE" if model is None else "PUT"
-        return self._link.request(method, "/v1/admin/models/shadow", model)
+        return self._transport.request(method, "/v1/admin/models/shadow", model)
 
     def promote(self) -> Json:
         return self._activate("promote", "shadow")
@@ -176,38 +178,42 @@ class Client:
         return self._activate("rollback", "previous")
 
     def download(self, path: str, **query: str) -> bytes:
-        return self._link.response("GET", path, None, query).content
+        return self._transport.response("GET", path, None, query).content
 
     def _activate(self, verb: str, role: str) -> Json:
         """The model is named, so that a retry cannot go one step further."""
         wanted = self.models()[role]
-        return self._link.request("POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""})
+        return self._transport.request(
+            "POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""}
+        )
 
-    def _store(self, part: Parcel) -> tuple[int, Mapping[int, str], Missing]:
+    def _store(self, part: Chunk) -> tuple[int, Mapping[int, str], Missing]:
         if isinstance(part, tuple) and self._redis_url:
             batch, columns = part
             if usable := batch.usable():
                 self._redis().append(usable, columns)
             return len(usable), batch.rejected, batch.missing(columns.sensors)
         body = part if isinstance(part, bytes) else block.encode(part[0], part[1].sensors)
-        reply = self._link.request("POST", "/v1/records", body)
+        reply = self._transport.request("POST", "/v1/records", body)
         rejected = {item["index"]: item["reason"] for item in reply["rejected"]}
         missing = {item["index"]: item["sensors"] for item in reply.get("missing", ())}
         return reply["accepted"], rejected, missing
 
-    def _redis(self) -> "Direct":
-        if self._direct is None:
-            from latentwatch.client.redis import Direct
+    def _redis(self) -> "RedisTransport":
+        if self._redis_transport is None:
+            from latentwatch.client.redis import RedisTransport
 
-            url = self._redis_url or self._link.local_secret(REDIS_URL, "redis_url")
-            self._direct = Direct(url, self._detector or self.status()["detector"], self._patience)
-        return self._direct
+            url = self._redis_url or self._transport.local_secret(REDIS_URL, "redis_url")
+            self._redis_transport = RedisTransport(
+                url, self._detector or self.status()["detector"], self._patience
+            )
+        return self._redis_transport
 
     def _entries(self, path: str, last: int | None, follow: bool) -> Iterator[Json]:
         if last is not None and not 0 <= last <= PAGE:
             raise LatentwatchError(f"last must be from 0 to {PAGE}; leave it out to read all")
         query = {"after": "0-0", "limit": PAGE} if last is None else {"limit": max(last, 1)}
-        page = self._link.request("GET", path, query=query)  # at once: `last=0` means from now
+        page = self._transport.request("GET", path, query=query)  # at once: `last=0` means from now
         if last == 0:
             page["entries"] = []
 
@@ -218,6 +224,8 @@ class Client:
                     if not follow:
                         return
                     time.sleep(POLL_SECONDS)
-                page = self._link.request("GET", path, query={"after": page["next"], "limit": PAGE})
+                page = self._transport.request(
+                    "GET", path, query={"after": page["next"], "limit": PAGE}
+                )
 
         return onward(page)

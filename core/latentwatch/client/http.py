@@ -8,16 +8,16 @@ from typing import Any
 import httpx
 import msgspec
 
-from latentwatch.client.retry import PassingError, persist
+from latentwatch.client.retry import TransientError, retry
 from latentwatch.errors import LatentwatchError
 from latentwatch.local import ADMIN_TOKEN, is_loopback
 
 Json = dict[str, Any]
 
-_PASSING = (429, 502, 503, 504)
+_TRANSIENT = (429, 502, 503, 504)
 
 
-class Link:
+class HttpTransport:
     def __init__(
         self,
         url: str,
@@ -58,7 +58,7 @@ class Link:
         request = self._http.build_request(
             method, path, content=body, params=query, headers=headers
         )
-        return persist(lambda: self._attempt(request), self._patience)
+        return retry(lambda: self._attempt(request), self._patience)
 
     def _attempt(self, request: httpx.Request) -> httpx.Response:
         try:
@@ -68,7 +68,7 @@ class Link:
             is_wrong = not self._reached and not isinstance(
                 error, httpx.ReadError | httpx.ReadTimeout
             )
-            raise (LatentwatchError if is_wrong else PassingError)(
+            raise (LatentwatchError if is_wrong else TransientError)(
                 f"cannot reach the service at {self._http.base_url} ({error}); "
                 "start it with `latentwatch serve`, or check its URL"
             ) from None
@@ -80,7 +80,7 @@ class Link:
             reply |= _read(response)
         if "accepted" in reply:  # nothing was usable, and the reply says why
             return response
-        kind = PassingError if response.status_code in _PASSING else LatentwatchError
+        kind = TransientError if response.status_code in _TRANSIENT else LatentwatchError
         raise kind(f"the service answered {response.status_code}: {reply['detail']}")
 
     def _token(self, path: str) -> str | None:

@@ -10,7 +10,7 @@ import msgspec
 import redis
 
 from latentwatch.batch import Batch
-from latentwatch.client.retry import PassingError, persist
+from latentwatch.client.retry import TransientError, retry
 from latentwatch.errors import LatentwatchError
 from latentwatch.model.manifest import Columns
 from latentwatch.streams.append import MAX_BACKLOG, Idempotency, append_call
@@ -23,7 +23,7 @@ READ_ENTRIES = 100
 ABANDONED_MS = 60_000  # entries that another consumer has held this long are taken over
 
 
-class Direct:
+class RedisTransport:
     def __init__(self, url: str, detector: str, patience: float) -> None:
         self._url, self._detector, self._patience = url, detector, patience
         self.keys = Keys(detector)
@@ -41,7 +41,7 @@ class Direct:
             client.close()
 
     def columns(self) -> Columns:
-        columns = self._persist(lambda: self._redis.hget(self.keys.state, "columns"))
+        columns = self._retry(lambda: self._redis.hget(self.keys.state, "columns"))
         if columns is None:
             raise LatentwatchError(
                 f"no detector named {self._detector!r} has been served on this Redis"
@@ -65,9 +65,9 @@ class Direct:
                     if paused_by
                     else ""
                 )
-                raise PassingError(f"the backlog is full{cause}")
+                raise TransientError(f"the backlog is full{cause}")
 
-        self._persist(attempt)
+        self._retry(attempt)
 
     def consume(
         self, stream: str, group: str, consumer: str, follow: bool
@@ -93,21 +93,21 @@ class Direct:
                 raise
             return list(reply[0][1]) if reply else []
 
-        while (entries := self._persist(read)) or after == "0" or follow:
+        while (entries := self._retry(read)) or after == "0" or follow:
             after = after if entries else ">"
             for entry_id, fields in entries:
                 if fields:
                     yield msgspec.json.decode(fields[b"body"])
-                self._persist(lambda done=entry_id: self._redis.xack(stream, group, done))  # type: ignore[misc]
+                self._retry(lambda done=entry_id: self._redis.xack(stream, group, done))  # type: ignore[misc]
 
-    def _persist(self, step: Callable[[], Result]) -> Result:
+    def _retry(self, step: Callable[[], Result]) -> Result:
         def attempt() -> Result:
             try:
                 return step()
             except REDIS_ERRORS as error:
-                raise PassingError(self._trouble(error)) from None
+                raise TransientError(self._trouble(error)) from None
 
-        return persist(attempt, self._patience)
+        return retry(attempt, self._patience)
 
     def _trouble(self, error: Exception) -> str:
         return f"cannot use Redis at {address(self._url)}: {error}"

@@ -10,16 +10,16 @@ from latentwatch.errors import LatentwatchError
 Result = TypeVar("Result")
 
 
-class PassingError(LatentwatchError):
+class TransientError(LatentwatchError):
     pass
 
 
-def persist(attempt: Callable[[], Result], seconds: float) -> Result:
+def retry(attempt: Callable[[], Result], seconds: float) -> Result:
     deadline, pause = time.monotonic() + seconds, 0.05
     while True:
         try:
             return attempt()
-        except PassingError:
+        except TransientError:
             if time.monotonic() + pause > deadline:
                 raise
         time.sleep(pause * random.uniform(0.5, 1))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
-from latentwatch.batch import Batch, Floats, Scalar, screened
+from latentwatch.batch import Batch, Floats, Scalar, validated
 from latentwatch.errors import LatentwatchError
 from latentwatch.model.manifest import Columns
 
@@ -53,7 +53,7 @@ def decode(content: bytes, columns: Columns) -> Batch:
             if name in places:
                 values[:, place] = written[:, places[name]]
     meta = {key: meta.get(key) or [None] * len(values) for key in columns.meta}
-    return screened(values, meta, columns)
+    return validated(values, meta, columns)
 
 
 def unpack(content: bytes) -> tuple[tuple[str, ...], Floats, dict[str, list[Scalar]]]:

@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, screened
+from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, validated
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.decoders import PORTION_VALUES, Decoder, fields, portions
 from latentwatch.formats.json import as_number, check_count, decode_any
@@ -114,13 +114,13 @@ class RecordReader:
 
     def batch(self, read: Rows) -> Batch:
         values, meta = self._matrix(read.rows), self._meta_of(read.rows, itemgetter)
-        return screened(values, meta, self.columns, read.rejected)
+        return validated(values, meta, self.columns, read.rejected)
 
     def batch_of(self, records: Sequence[Any]) -> Batch:
         """Each row is packed as it is made, while it is still in the cache."""
         values, meta = self._matrix(map(astuple, records)), self._meta_of(records, fields)
         if self.columns.missing_values:
-            return screened(values, meta, self.columns)
+            return validated(values, meta, self.columns)
         return Batch(values, meta, is_complete=True)
 
     def _read_quickly(
@@ -142,7 +142,7 @@ class RecordReader:
         if not records:
             return None
         values = np.array(list(map(fields(*range(len(self.sensors))), records)), float)
-        batch = screened(values, self._meta_of(records, fields), self.columns)
+        batch = validated(values, self._meta_of(records, fields), self.columns)
         return None if batch.rejected else batch
 
     def _matrix(self, rows: Iterable[Row]) -> Floats:

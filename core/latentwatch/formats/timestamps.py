@@ -15,7 +15,7 @@ _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 _LATEST = 1e11  # seconds: the year 5138. A larger number is in a smaller unit.
 
 
-def seconds_of(times: Sequence[Scalar]) -> Floats:
+def to_seconds(times: Sequence[Scalar]) -> Floats:
     """From ISO 8601, or from Unix time in seconds, milli-, micro- or nanoseconds."""
     if times and times[0] is None and times.count(None) == len(times):
         return np.full(len(times), np.nan)
@@ -35,7 +35,7 @@ def from_unix(numbers: Floats) -> Floats:
     return np.where(np.isinf(numbers), np.nan, numbers)
 
 
-def as_time(seconds: float) -> Scalar:
+def format_time(seconds: float) -> Scalar:
     """As ISO 8601 in UTC; or as the number, if it counts cycles and not seconds since 1970."""
     if FIRST_UNIX_TIME < seconds < _LATEST:
         return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from latentwatch.batch import Floats
-from latentwatch.formats.timestamps import as_time
+from latentwatch.formats.timestamps import format_time
 from latentwatch.incidents import anomaly, sensor_faults
 from latentwatch.incidents.types import Episode, Incident, Kind, Rules, State
 from latentwatch.model.attribution import SensorShare
@@ -245,8 +245,8 @@ class Tracker:
             event_id=f"{episode.id}-{episode.entries}",
             asset=episode.asset,
             sensors=episode.sensors,
-            time=as_time(seconds),
-            started=as_time(episode.started),
+            time=format_time(seconds),
+            started=format_time(episode.started),
             duration_seconds=max(duration, 0.0),
             records=episode.records,
             peak=episode.peak or None,

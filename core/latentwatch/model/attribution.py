@@ -26,7 +26,7 @@ class SensorShare(msgspec.Struct, gc=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Blame:
+class Attribution:
     """All are (rows, top sensors), largest share first."""
 
     places: Ints
@@ -58,7 +58,7 @@ def gather(parts: Sequence[Part], rows: Ints, values: Floats) -> tuple[Floats, F
 
 def blame(
     values: Floats, inputs: Floats, jumps: Floats, broken: Mask, graph: Graph, manifest: Manifest
-) -> Blame:
+) -> Attribution:
     inputs = np.where(broken, np.nan, inputs)
     expected = _expected(inputs, graph)
     guilt = _guilt(inputs, expected, graph, manifest.residual_scale)
@@ -77,7 +77,7 @@ def blame(
     expected = np.where(np.isnan(inputs), expected, in_own_units)
 
     top = np.argsort(-shares, axis=1)[:, :TOP_SENSORS]
-    return Blame(top, *(np.take_along_axis(x, top, 1) for x in (shares, values, expected)))
+    return Attribution(top, *(np.take_along_axis(x, top, 1) for x in (shares, values, expected)))
 
 
 def _expected(inputs: Floats, graph: Graph) -> Floats:

@@ -10,7 +10,7 @@ import numpy as np
 
 from latentwatch.batch import Floats
 from latentwatch.model.cuda import BoundSession
-from latentwatch.model.imputation import fill_gaps
+from latentwatch.model.imputation import impute
 from latentwatch.model.manifest import Manifest
 from latentwatch.model.runtime import Runtime
 from latentwatch.model.state import Mask
@@ -64,7 +64,7 @@ class Graph:
         return self.reconstruct(whole)
 
     def _estimate(self, inputs: Floats) -> Floats:
-        estimates = fill_gaps((inputs - self.centre) / self.scale, self._precision)
+        estimates = impute((inputs - self.centre) / self.scale, self._precision)
         return np.where(np.isnan(inputs), self.centre + self.scale * estimates, inputs)
 
     def _refine(self, inputs: Floats, gaps: Mask) -> Floats:

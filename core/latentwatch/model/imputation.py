@@ -7,7 +7,7 @@ from latentwatch.batch import Floats
 _MOST_CELLS = 2**21  # of the small systems that are solved at once
 
 
-def fill_gaps(centred: Floats, precision: Floats | None) -> Floats:
+def impute(centred: Floats, precision: Floats | None) -> Floats:
     """Replace each NaN by its expected value given the rest of its row, under a Gaussian."""
     gaps = np.isnan(centred)
     if not gaps.any():

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from latentwatch.batch import Batch, Floats, Scalar, screened
+from latentwatch.batch import Batch, Floats, Scalar, validated
 from latentwatch.disk import replacing
 from latentwatch.errors import LatentwatchError
-from latentwatch.formats.timestamps import seconds_of
+from latentwatch.formats.timestamps import to_seconds
 from latentwatch.model import runtime
-from latentwatch.model.attribution import Blame, SensorShare, blame, gather
+from latentwatch.model.attribution import Attribution, SensorShare, blame, gather
 from latentwatch.model.graph import Graph
 from latentwatch.model.manifest import CHECKSUM_KEY, Manifest, is_sealed
-from latentwatch.model.scoring import Part, Scorer, Whence
+from latentwatch.model.scoring import HistoryContext, Part, Scorer
 from latentwatch.model.state import History, Ints
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Scores:
     def with_assets(self, assets: Sequence[Scalar]) -> "Scores":
         return replace(self, batch=replace(self.batch, meta={**self.batch.meta, "asset": assets}))
 
-    def blame(self, rows: Sequence[int] | Ints) -> Blame:
+    def blame(self, rows: Sequence[int] | Ints) -> Attribution:
         rows, model = np.asarray(rows, np.intp), self.model
         values = self.batch.values[rows]
         inputs, jumps = gather(self.parts, rows, self.batch.values)
@@ -163,7 +163,7 @@ class Model:
         threshold = self.threshold if threshold is None else check_threshold(threshold)
         seconds = None
         if isinstance(data, np.ndarray):
-            batch = screened(frames.as_matrix(data, self.sensors), {}, self.manifest)
+            batch = validated(frames.as_matrix(data, self.sensors), {}, self.manifest)
         else:
             table, remembers = frames.as_table(data, self.manifest), self.scorer.has_history
             batch = frames.to_batch(table, self.manifest, ["asset"] if remembers else [])
@@ -176,17 +176,17 @@ class Model:
         self, batch: Batch, threshold: float, history: History | None, seconds: Floats | None = None
     ) -> Scores:
         """With no `history`, each record stands alone. `seconds` overrides the batch's times."""
-        whence = None
+        context = None
         if history is not None and self.scorer.has_history:
             seconds = self.seconds(batch) if seconds is None else seconds
-            whence = Whence(history, batch.assets(), seconds)
-        score, error, parts = self.scorer.score(batch, whence)
+            context = HistoryContext(history, batch.assets(), seconds)
+        score, error, parts = self.scorer.score(batch, context)
         return Scores(score, error, score > threshold, threshold, batch, parts, self)
 
     def seconds(self, batch: Batch) -> Floats:
         """Each record's time, if it is ISO 8601, Unix time, or written as in the training file."""
         times, order = batch.meta.get("time") or [None] * len(batch), self.manifest.date_order
-        seconds = seconds_of(times)
+        seconds = to_seconds(times)
         if np.isnan(seconds).sum() > times.count(None):
             texts = {row: str(times[row]) for row in np.flatnonzero(np.isnan(seconds)).tolist()}
             if dates := {row: x for row, x in texts.items() if order or x[:4].isdigit()}:

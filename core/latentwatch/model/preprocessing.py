@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentwatch.batch import Floats
-from latentwatch.model.imputation import fill_gaps
+from latentwatch.model.imputation import impute
 from latentwatch.model.manifest import AssetBaseline, Conditioning, Drift
 from latentwatch.model.state import History, Ints, Mask, Runs
 
@@ -40,7 +40,7 @@ def look_back(
     return Past(history, runs, pauses, ages, prefix)
 
 
-class Conditioner:
+class Preprocessor:
     def __init__(self, plan: Conditioning, sensors: Sequence[str]) -> None:
         self._plan = plan
         self._counters = [sensors.index(name) for name in plan.counters]
@@ -110,7 +110,7 @@ def _drift(values: Floats, plan: Drift, past: Past | None) -> tuple[Floats, Mask
     warm = ~(np.isnan(baseline) & ~np.isnan(scaled)).any(axis=1) & ~np.isnan(baseline).all(axis=1)
     # A sensor that is missing is taken to have drifted along with the others.
     steady = np.eye(len(spread)) * 1.0001 - directions.T @ directions
-    here, there = (fill_gaps(x, steady) @ directions.T for x in (scaled, baseline))
+    here, there = (impute(x, steady) @ directions.T for x in (scaled, baseline))
     drifted = here - plan.weight * np.where(warm[:, None], here - there, here * plan.shrink)
     return drifted @ directions * spread, warm
 

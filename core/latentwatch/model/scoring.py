@@ -10,7 +10,7 @@ from latentwatch.batch import Batch, Floats
 from latentwatch.model import state as limits
 from latentwatch.model.graph import Graph
 from latentwatch.model.manifest import Blend, Manifest
-from latentwatch.model.preprocessing import BUCKETS, Conditioner, Past, look_back
+from latentwatch.model.preprocessing import BUCKETS, Past, Preprocessor, look_back
 from latentwatch.model.state import History, Ints, Mask, by_slot
 
 BROKEN_SCORE = 1e38  # finite in float32, and above every threshold that is allowed
@@ -22,7 +22,7 @@ MOST_PERSISTENCE = 5.0  # times a record's own score, so that a normal record af
 
 
 @dataclass(frozen=True, slots=True)
-class Whence:
+class HistoryContext:
     """Whose each record is, and when it is from."""
 
     history: History
@@ -46,10 +46,10 @@ class Scorer:
     def __init__(self, graph: Graph, manifest: Manifest, model_id: str) -> None:
         self._graph, self._manifest, self._prefix = graph, manifest, f"{model_id}:"
         sensors, self._blend = manifest.sensors, manifest.blend
-        self._conditioner = Conditioner(manifest.conditioning, sensors)
-        self.has_history = not self._conditioner.idle or bool(self._blend and self._blend.jump)
+        self._preprocessor = Preprocessor(manifest.conditioning, sensors)
+        self.has_history = not self._preprocessor.idle or bool(self._blend and self._blend.jump)
         slot_bytes = 200 + 12 * len(sensors)  # for the last readings, or for incidents
-        slot_bytes += 0 if self._conditioner.idle else 8 * (BUCKETS + 5) * len(sensors)
+        slot_bytes += 0 if self._preprocessor.idle else 8 * (BUCKETS + 5) * len(sensors)
         self.max_assets = min(limits.MAX_ASSETS, limits.MAX_BYTES // slot_bytes)
 
         reach = BROKEN_SPREADS * graph.scale
@@ -64,21 +64,23 @@ class Scorer:
             self._jump_gain[[sensors.index(name) for name in manifest.context]] = 0
 
     def owns(self, array: str) -> bool:
-        return array.startswith((self._prefix, self._conditioner.lasting_prefix))
+        return array.startswith((self._prefix, self._preprocessor.lasting_prefix))
 
     def broken(self, values: Floats) -> Mask:
         broken: Mask = (values <= self._lowest) | (values >= self._highest)
         return broken
 
-    def score(self, batch: Batch, whence: Whence | None) -> tuple[Floats, Floats, list[Part]]:
-        """Each record's score and reconstruction error. With no `whence`, each stands alone.
+    def score(
+        self, batch: Batch, context: HistoryContext | None
+    ) -> tuple[Floats, Floats, list[Part]]:
+        """Each record's score and reconstruction error. With no `context`, each stands alone.
 
         Rejected records get NaN and broken ones `BROKEN_SCORE`. Neither reaches the graph, where
         what NaN and infinity do differs by device, nor the history.
         """
         values = np.ascontiguousarray(batch.values)
         clean = not batch.rejected and self._is_sound(values)
-        if clean and whence is None and len(values):
+        if clean and context is None and len(values):
             part = self._score_part(values, slice(None), None, clean)
             return part.score, part.terms[0], [part]
 
@@ -89,7 +91,7 @@ class Scorer:
             rows = np.flatnonzero(~self.broken(values).any(axis=1) & ~np.isnan(score))
         parts = [
             self._score_part(values.take(own, axis=0), own, past, clean)
-            for own, past in self._by_history(rows, whence)
+            for own, past in self._by_history(rows, context)
         ]
         for part in parts:
             score[part.rows], error[part.rows] = part.score, part.terms[0]
@@ -102,30 +104,32 @@ class Scorer:
             return True
         return bool(((values > self._lowest) & (values < self._highest)).all())
 
-    def _by_history(self, rows: Ints, whence: Whence | None) -> list[tuple[Ints, Past | None]]:
+    def _by_history(
+        self, rows: Ints, context: HistoryContext | None
+    ) -> list[tuple[Ints, Past | None]]:
         """The rows that have no history, and the others sorted by asset."""
-        if whence is None:
+        if context is None:
             return [(rows, None)] if len(rows) else []
-        slots = whence.history.slots(whence.assets, self.max_assets)
+        slots = context.history.slots(context.assets, self.max_assets)
         if self._manifest.conditioning.fleet:  # nameless records may be from any of its assets
-            slots[slots == whence.history.slot("")] = -1
+            slots[slots == context.history.slot("")] = -1
         rows = by_slot(rows, slots)
         alone, known = np.split(rows, [np.searchsorted(slots[rows], 0)])
         groups: list[tuple[Ints, Past | None]] = [(alone, None)] if len(alone) else []
         if len(known):
-            plan, seconds = self._manifest.conditioning, whence.seconds[known]
+            plan, seconds = self._manifest.conditioning, context.seconds[known]
             groups.append(
-                (known, look_back(whence.history, slots[known], seconds, plan, self._prefix))
+                (known, look_back(context.history, slots[known], seconds, plan, self._prefix))
             )
         return groups
 
     def _score_part(
         self, values: Floats, rows: Ints | slice, past: Past | None, clean: bool
     ) -> Part:
-        inputs = values if self._conditioner.idle else self._conditioner.apply(values, past)[0]
+        inputs = values if self._preprocessor.idle else self._preprocessor.apply(values, past)[0]
         if self._ranges is not None:  # context explains the others; it is no fault itself
             inputs = inputs.clip(*self._ranges)
-        gaps = None if clean and self._conditioner.idle else np.isnan(inputs)
+        gaps = None if clean and self._preprocessor.idle else np.isnan(inputs)
         terms = self._graph.terms(inputs, gaps if gaps is not None and gaps.any() else None)
         terms[0] = np.fmin(terms[0], BROKEN_SCORE)
         if self._blend is None:

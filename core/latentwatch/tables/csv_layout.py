@@ -27,7 +27,7 @@ Row = list[str]
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     separator: str
     names: list[str]
     header_line: int | None  # from 1
@@ -36,7 +36,7 @@ class Layout:
     fractional: list[str]  # those of them that cannot be identifiers
 
 
-def find_layout(head: str, sensors: Collection[str]) -> Layout:
+def find_layout(head: str, sensors: Collection[str]) -> CsvLayout:
     first_lines = head.split("\n", PLAIN_ROWS)[:PLAIN_ROWS]
     if sensors and '"' not in head and set(sensors) <= set(first_lines[0].split(",")):
         head = "\n".join(first_lines)  # no number can hold a comma, so more rows tell nothing
@@ -57,7 +57,7 @@ def find_layout(head: str, sensors: Collection[str]) -> Layout:
     numeric = {
         name: x for name, cells in columns.items() if (x := _mostly_numbers(cells)) or not cells
     }
-    return Layout(
+    return CsvLayout(
         separator=separator,
         names=names,
         header_line=None if header is None else lines[header] + 1,

@@ -10,7 +10,7 @@ from typing import IO, cast
 import polars as pl
 
 from latentwatch.errors import LatentwatchError
-from latentwatch.tables.notices import Tally
+from latentwatch.tables.notices import Notices
 
 SUFFIXES = (".csv", ".tsv", ".dat", ".parquet", ".xlsx", ".jsonl", ".ndjson", ".gz")  # in a folder
 PIECE_CELLS, PIECES_IN_A_READ = 2_000_000, 5
@@ -34,7 +34,7 @@ def parquet_pieces(table: pl.LazyFrame, rows: int) -> Iterator[pl.DataFrame]:
         yield from table.slice(start, PIECES_IN_A_READ * step).collect().iter_slices(step)
 
 
-def _sheet_as_text(source: IO[bytes], tally: Tally) -> IO[bytes]:
+def _sheet_as_text(source: IO[bytes], notices: Notices) -> IO[bytes]:
     """A workbook's largest sheet, so that it is searched for its table like any text."""
     import python_calamine
 
@@ -47,7 +47,7 @@ def _sheet_as_text(source: IO[bytes], tally: Tally) -> IO[bytes]:
         raise LatentwatchError(f"it is no workbook ({error}); give xlsx, or unpack it") from None
     sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)
     if len(sheets) > 1:
-        tally.decisions.append(f"Read the sheet {sheet.name!r}, the largest of {len(sheets)}.")
+        notices.decisions.append(f"Read the sheet {sheet.name!r}, the largest of {len(sheets)}.")
     text = io.StringIO()
     csv.writer(text, delimiter=";").writerows(
         [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row]
@@ -56,11 +56,11 @@ def _sheet_as_text(source: IO[bytes], tally: Tally) -> IO[bytes]:
     return io.BytesIO(text.getvalue().encode("utf-8-sig"))
 
 
-def text_of(source: IO[bytes], magic: bytes, tally: Tally) -> IO[bytes]:
+def text_of(source: IO[bytes], magic: bytes, notices: Notices) -> IO[bytes]:
     """The kind of a file is told by its first four bytes, whatever its name."""
     source.seek(0)
     if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        return _sheet_as_text(source, tally)
+        return _sheet_as_text(source, notices)
     if magic.startswith(b"\x1f\x8b"):
         return cast(IO[bytes], gzip.GzipFile(fileobj=source))
     return source

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, screened
+from latentwatch.batch import MAX_NAME_LENGTH, Batch, Floats, Scalar, validated
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.formats.dates import read_times
 from latentwatch.formats.numbers import as_text, numbers
-from latentwatch.formats.timestamps import from_unix, seconds_of
+from latentwatch.formats.timestamps import from_unix, to_seconds
 from latentwatch.model.manifest import UNKNOWN, Columns, DateOrder
 from latentwatch.tables.reader import Reader
 
@@ -56,7 +56,7 @@ def pieces(data: object, columns: Columns) -> Iterator[pl.DataFrame]:
         yield from (as_table(piece, columns) for piece in data)
     elif paths := paths_in(data):
         yield from (reader := Reader(columns)).pieces(paths)
-        reader.tally.log()
+        reader.notices.log()
     else:
         yield as_table(data, columns)
 
@@ -116,7 +116,7 @@ def meta_scalars(
 
 
 def to_batch(table: pl.DataFrame, columns: Columns, keys: Container[str]) -> Batch:
-    return screened(readings(table, columns.sensors), meta_scalars(table, columns, keys), columns)
+    return validated(readings(table, columns.sensors), meta_scalars(table, columns, keys), columns)
 
 
 def to_padded_batch(table: pl.DataFrame, columns: Columns) -> Batch:
@@ -140,7 +140,7 @@ def seconds(table: pl.DataFrame, columns: Columns) -> Floats:
 def seconds_in(times: pl.Series, usual: DateOrder | None = None) -> Floats:
     known = read_times(times, usual)
     if known is None or not (known.dtype.is_numeric() or known.dtype in (pl.Date, pl.Datetime)):
-        return seconds_of(as_text(times).to_list())
+        return to_seconds(as_text(times).to_list())
     if known.dtype.is_numeric():
         return from_unix(known.cast(pl.Float64).to_numpy())
     since_1970: Floats = known.dt.epoch("us").cast(pl.Float64).to_numpy() / 1e6

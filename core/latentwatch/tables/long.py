@@ -8,7 +8,7 @@ import polars as pl
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.dates import read_times
 from latentwatch.formats.numbers import numbers
-from latentwatch.tables.notices import Tally
+from latentwatch.tables.notices import Notices
 from latentwatch.tables.time_column import time_column
 
 MAX_TAGS = 5000
@@ -34,14 +34,14 @@ def long_columns(table: pl.DataFrame, known: list[str]) -> tuple[str, str] | Non
 
 
 def pivot(
-    table: pl.DataFrame, tag: str, value: str, time: str, keys: list[str], tally: Tally
+    table: pl.DataFrame, tag: str, value: str, time: str, keys: list[str], notices: Notices
 ) -> pl.DataFrame:
     """`keys` are the columns, such as the asset, that keep rows apart."""
     times = read_times(table[time])
     if times is None:
         raise LatentwatchError(f"it is a long table, but the times in {time!r} cannot be read")
     values, is_text = numbers(table[value])
-    tally.add_cells(value, table[value].filter(is_text))
+    notices.add_cells(value, table[value].filter(is_text))
     rows = table.select(
         *keys, _at=times.to_physical(), _tag=pl.col(tag).cast(pl.String), _value=values
     )
@@ -50,7 +50,7 @@ def pivot(
         .drop_nulls(["_at", "_tag"])
         .sort("_at", maintain_order=True)
     )
-    tally.add("rows with no time, tag or value", len(table) - len(rows))
+    notices.add("rows with no time, tag or value", len(table) - len(rows))
     tags = rows["_tag"].unique(maintain_order=True)
     if not 0 < len(tags) <= MAX_TAGS:
         raise LatentwatchError(
@@ -65,7 +65,7 @@ def pivot(
         step = float(f"{statistics.median(usual.values()):.2g}")
         rows = rows.with_columns(((at / step).round() * step).cast(rows.schema["_at"]))
     cells = rows.unique([*keys, "_at", "_tag"], keep="last", maintain_order=True)
-    tally.add("readings that a later one at the same grid time replaces", len(rows) - len(cells))
+    notices.add("readings that a later one at the same grid time replaces", len(rows) - len(cells))
     wide = cells.pivot("_tag", index=["_at", *keys], values="_value")
 
     def held(name: str) -> pl.Expr:
@@ -77,7 +77,7 @@ def pivot(
         return kept.over(keys) if keys else kept
 
     wide = wide.with_columns(map(held, tags)) if step else wide
-    tally.decisions.append(
+    notices.decisions.append(
         f"Turned {len(table):,} rows of {tag!r} and {value!r} "
         f"into {len(wide):,} rows of {len(tags)} sensors."
     )

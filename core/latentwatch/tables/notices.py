@@ -11,7 +11,7 @@ from latentwatch.errors import listing
 
 
 @dataclass
-class Tally:
+class Notices:
     layout: dict[str, object] = field(default_factory=dict)
     passed_over: Counter[str] = field(default_factory=Counter)  # what -> how many
     unread_cells: Counter[str] = field(default_factory=Counter)  # column -> how many
@@ -28,10 +28,10 @@ class Tally:
             self.example = self.example or f"{reprlib.repr(cells[0])} in {column!r}"
 
     def log(self) -> None:
-        for notice in self.notices():
+        for notice in self.sentences():
             logging.getLogger("latentwatch").warning("%s", notice)
 
-    def notices(self) -> list[str]:
+    def sentences(self) -> list[str]:
         notices = list(dict.fromkeys(self.decisions))
         if self.passed_over:
             counts = ", ".join(f"{what}: {count:,}" for what, count in self.passed_over.items())

@@ -18,7 +18,7 @@ from latentwatch.formats.dates import starts_with_year
 from latentwatch.model.manifest import UNKNOWN, Columns, DateOrder
 from latentwatch.tables.files import files_at, parquet_pieces, text_of
 from latentwatch.tables.long import long_columns, pivot
-from latentwatch.tables.notices import Tally
+from latentwatch.tables.notices import Notices
 from latentwatch.tables.text import read_text
 from latentwatch.tables.time_column import Dates, find_dates, time_column
 
@@ -37,7 +37,7 @@ class Reader:
         date_order: DateOrder | None = None,
         times: Sequence[str] = (),
     ) -> None:
-        self.tally = Tally()
+        self.notices = Notices()
         self.done = 0.0  # the share of the input that has been read
         self.order_found: DateOrder | None = None  # these say how the times were written
         self.long_time: str | None = None  # the time column of a long table, whatever its name
@@ -49,7 +49,7 @@ class Reader:
     def read(self, paths: Sequence[Path]) -> pl.DataFrame:
         """The whole table. What was decided or passed over is logged as warnings."""
         table = pl.concat(self._pieces(paths), how="diagonal_relaxed")
-        self.tally.log()
+        self.notices.log()
         return table
 
     def pieces(self, paths: Sequence[Path]) -> Iterator[pl.DataFrame]:
@@ -87,7 +87,7 @@ class Reader:
         """A request's body: plain text only, since nothing bounds what an archive unpacks to."""
         source = io.BytesIO(content)
         try:
-            pieces = list(self._shaped(lambda tally: self._text(source, tally)))
+            pieces = list(self._shaped(lambda notices: self._text(source, notices)))
         except _READ_ERRORS as error:
             raise LatentwatchError(str(error).partition("\n")[0]) from None
         if not pieces:
@@ -97,7 +97,7 @@ class Reader:
     def read_frame(self, frame: pl.DataFrame) -> pl.DataFrame:
         """With its times, and its layout if that is long, read as those of a file would be."""
         [table] = self._shaped(lambda _: iter([frame]))
-        self.tally.log()
+        self.notices.log()
         return table
 
     def _pieces_of(self, source: IO[bytes]) -> Iterator[tuple[pl.DataFrame, float]]:
@@ -109,27 +109,29 @@ class Reader:
             for piece in self._shaped(lambda _: parquet_pieces(table, rows)):
                 yield piece, (seen := seen + len(piece)) / rows
             return
-        text = text_of(source, magic, self.tally)
-        for piece in self._shaped(lambda tally: self._text(text, tally)):
+        text = text_of(source, magic, self.notices)
+        for piece in self._shaped(lambda notices: self._text(text, notices)):
             yield piece, source.tell() / size
 
-    def _text(self, source: IO[bytes], tally: Tally) -> Iterator[pl.DataFrame]:
+    def _text(self, source: IO[bytes], notices: Notices) -> Iterator[pl.DataFrame]:
         source.seek(0)
-        return read_text(source, self._columns.sensors, self._names, tally)
+        return read_text(source, self._columns.sensors, self._names, notices)
 
-    def _shaped(self, raw: Callable[[Tally], Iterator[pl.DataFrame]]) -> Iterator[pl.DataFrame]:
-        pieces = raw(self.tally)
+    def _shaped(self, raw: Callable[[Notices], Iterator[pl.DataFrame]]) -> Iterator[pl.DataFrame]:
+        pieces = raw(self.notices)
         first = next(pieces, None)
         if first is None:
             return
         first, orders = self._renamed(first), dict[Dates, DateOrder]()
         for dates in find_dates(first, self._times, self._names):
-            order = dates.order(first, self._date_order, self.tally)
+            order = dates.order(first, self._date_order, self.notices)
             if order is None:  # later dates may tell
-                whole = pl.concat(self._renamed(piece).select(dates.name) for piece in raw(Tally()))
-                order = dates.order(whole, None, self.tally)
-                order = order or dates.last_resort(whole, self._columns.date_order, self.tally)
-                pieces = raw(Tally())
+                whole = pl.concat(
+                    self._renamed(piece).select(dates.name) for piece in raw(Notices())
+                )
+                order = dates.order(whole, None, self.notices)
+                order = order or dates.last_resort(whole, self._columns.date_order, self.notices)
+                pieces = raw(Notices())
                 next(pieces)
             orders[dates] = order
             self.order_found = None if starts_with_year(first[dates.name]) else order
@@ -143,16 +145,16 @@ class Reader:
         keys = [x for x in table.columns if x.lower() == "asset" or x == self._columns.asset_column]
         time = next(filter(table.__contains__, self._times), time_column(table)) or table.columns[0]
         self.long_time = time
-        yield self._renamed(pivot(table, *long, time, keys, self.tally))
+        yield self._renamed(pivot(table, *long, time, keys, self.notices))
 
     def _tidied(self, piece: pl.DataFrame, orders: dict[Dates, DateOrder]) -> pl.DataFrame:
         if piece.width and piece.to_series().has_nulls():
             kept = piece.filter(pl.any_horizontal(pl.all().is_not_null()))
-            self.tally.add("empty rows", len(piece) - len(kept))
+            self.notices.add("empty rows", len(piece) - len(kept))
             piece = kept
         piece = self._renamed(piece)
         for dates, order in orders.items():
-            piece = dates.read(piece, order, self.tally)
+            piece = dates.read(piece, order, self.notices)
         return piece
 
     def _renamed(self, piece: pl.DataFrame) -> pl.DataFrame:

@@ -11,8 +11,8 @@ import polars as pl
 
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.numbers import numbers
-from latentwatch.tables.csv_layout import Layout, find_layout
-from latentwatch.tables.notices import Tally
+from latentwatch.tables.csv_layout import CsvLayout, find_layout
+from latentwatch.tables.notices import Notices
 
 HEAD = 2**18  # bytes in which the encoding and the layout are looked for
 PIECE = 2**24  # characters
@@ -28,7 +28,7 @@ class _Borrowing(io.TextIOWrapper):
 
 
 def read_text(
-    source: IO[bytes], sensors: Collection[str], names: Collection[str], tally: Tally
+    source: IO[bytes], sensors: Collection[str], names: Collection[str], notices: Notices
 ) -> Iterator[pl.DataFrame]:
     """Whole numbers stay text unless they are `sensors`, and `names` always do: 007 survives."""
     text = _decoded(source)
@@ -41,17 +41,17 @@ def read_text(
             yield pl.read_ndjson(piece.encode(), infer_schema_length=None)
     else:
         layout = find_layout(head, sensors)
-        tally.layout = {"separator": layout.separator, "header_line": layout.header_line}
-        tally.layout["decimal_comma"] = "," in layout.decimal_marks.values()
+        notices.layout = {"separator": layout.separator, "header_line": layout.header_line}
+        notices.layout["decimal_comma"] = "," in layout.decimal_marks.values()
         above = [text.readline() for _ in range(layout.lines_before_data)]
-        tally.add(
+        notices.add(
             "lines of titles and units",
             sum(map(bool, map(str.strip, above))) - bool(layout.header_line),
         )
         readings = {*sensors, *layout.fractional}.difference(names)
         numeric = [name for name in layout.names if name in readings]
         for piece in _pieces(text):
-            yield _table(piece, layout, numeric, tally)
+            yield _table(piece, layout, numeric, notices)
 
 
 def _decoded(source: IO[bytes]) -> IO[str]:
@@ -78,7 +78,7 @@ def _pieces(text: IO[str]) -> Iterator[str]:
         yield piece
 
 
-def _table(piece: str, layout: Layout, numeric: list[str], tally: Tally) -> pl.DataFrame:
+def _table(piece: str, layout: CsvLayout, numeric: list[str], notices: Notices) -> pl.DataFrame:
     if layout.separator == " ":
         piece = re.sub(r"(?m)^ +| +$| (?= )", "", piece)
     marks = {layout.decimal_marks.get(name, ".") for name in numeric}
@@ -91,17 +91,17 @@ def _table(piece: str, layout: Layout, numeric: list[str], tally: Tally) -> pl.D
             schema=schema | dict.fromkeys(numeric if marks == {"."} else (), pl.Float64()),
         )
     except pl.exceptions.PolarsError:
-        table = _table_by_hand(piece, layout, tally)
+        table = _table_by_hand(piece, layout, notices)
     text = [name for name, kind in table.schema.items() if kind == pl.String]
     table = table.with_columns(_tidy(table[name], layout.decimal_marks.get(name)) for name in text)
     for name in (name for name in numeric if name in text):
         values, is_text = numbers(table[name])
-        tally.add_cells(name, table[name].filter(is_text))
+        notices.add_cells(name, table[name].filter(is_text))
         table = table.with_columns(values.fill_nan(None))
     return table
 
 
-def _table_by_hand(piece: str, layout: Layout, tally: Tally) -> pl.DataFrame:
+def _table_by_hand(piece: str, layout: CsvLayout, notices: Notices) -> pl.DataFrame:
     """For text among the numbers, rows of uneven length, and quotes out of place."""
     width, schema = len(layout.names), dict.fromkeys(layout.names, pl.String())
     try:
@@ -115,7 +115,7 @@ def _table_by_hand(piece: str, layout: Layout, tally: Tally) -> pl.DataFrame:
         cell.count("\n") > 20 for row in rows for cell in row
     ):
         raise LatentwatchError("a quotation mark is never closed; remove it or close it")
-    tally.add(
+    notices.add(
         "cells beyond the header's columns",
         sum(bool(x.strip()) for row in rows for x in row[width:]),
     )

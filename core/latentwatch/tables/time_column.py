@@ -9,7 +9,7 @@ import polars as pl
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.dates import CLOCK, MOMENT, parse, spelling_of, starts_with_year
 from latentwatch.model.manifest import DateOrder
-from latentwatch.tables.notices import Tally
+from latentwatch.tables.notices import Notices
 
 TIME_NAMES = ("time", "timestamp", "datetime", "date_time", "date time", "date", "_time", "ts")
 
@@ -31,35 +31,39 @@ class Dates:
     def is_named(self) -> bool:
         return not self.name.startswith("column_")
 
-    def order(self, table: pl.DataFrame, given: DateOrder | None, tally: Tally) -> DateOrder | None:
+    def order(
+        self, table: pl.DataFrame, given: DateOrder | None, notices: Notices
+    ) -> DateOrder | None:
         dates = table[self.name].cast(pl.String)
         if given and not starts_with_year(dates):
             return given
         spelling = spelling_of(dates)
         if spelling.order and spelling.inferred:
-            tally.decisions.append(
+            notices.decisions.append(
                 f"Read the dates as {_ORDERS[spelling.order]}, the order in which time runs "
                 "steadily. If that is wrong, give --date-order."
             )
         return spelling.order
 
-    def last_resort(self, table: pl.DataFrame, usual: DateOrder | None, tally: Tally) -> DateOrder:
+    def last_resort(
+        self, table: pl.DataFrame, usual: DateOrder | None, notices: Notices
+    ) -> DateOrder:
         """For dates that fit several orders to the end: the model's own, if it has one."""
         if usual is None:
             raise LatentwatchError(
                 f"{table[self.name].drop_nulls()[0]!r} in {self.name!r} may have the day or the "
                 "month first; say which, with --date-order dmy or mdy"
             )
-        tally.decisions.append(f"Read the dates as {_ORDERS[usual]}, as in training.")
+        notices.decisions.append(f"Read the dates as {_ORDERS[usual]}, as in training.")
         return usual
 
-    def read(self, piece: pl.DataFrame, order: DateOrder, tally: Tally) -> pl.DataFrame:
+    def read(self, piece: pl.DataFrame, order: DateOrder, notices: Notices) -> pl.DataFrame:
         text, name = piece[self.name].cast(pl.String), self.name
         times = parse(text + " " + piece[self.clock] if self.clock else text, order)
         if times.has_nulls():
             is_summary = (text.str.contains(_SUMMARY) | (text == name)).fill_null(False)
-            tally.add("rows of totals or repeated headers", int(is_summary.sum()))
-            tally.add_cells(name, text.filter(times.is_null() & ~is_summary).drop_nulls())
+            notices.add("rows of totals or repeated headers", int(is_summary.sum()))
+            notices.add_cells(name, text.filter(times.is_null() & ~is_summary).drop_nulls())
             piece, times = piece.filter(~is_summary), times.filter(~is_summary)
         if self.clock:
             name, spare = (name, self.clock) if self.is_named else (self.clock, name)

@@ -10,7 +10,7 @@ import polars as pl
 from flatbuffers.table import Table
 from numpy.typing import NDArray
 
-from latentwatch.batch import Batch, Floats, screened
+from latentwatch.batch import Batch, Floats, validated
 from latentwatch.errors import LatentwatchError, TooLargeError
 from latentwatch.formats.json import MAX_RECORDS
 from latentwatch.model.manifest import Columns
@@ -39,7 +39,7 @@ def read_arrow(body: bytes, columns: Columns) -> Batch:
             kind, places = plain
             rows, starts = parts[0]
             values = _matrix(body, kind, rows, [starts[2 * place + 1] for place in places])
-            return screened(values, dict.fromkeys(columns.meta, [None] * rows), columns)
+            return validated(values, dict.fromkeys(columns.meta, [None] * rows), columns)
         return to_padded_batch(pl.read_ipc_stream(body), columns)
     except _DAMAGE as error:
         raise LatentwatchError(f"the body is not a sound Arrow stream: {error}") from None

@@ -15,7 +15,7 @@ _OPEN = ("/healthz", "/readyz", "/metrics", "/docs", "/openapi.json", "/static")
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
-class Guard:
+class Authenticator:
     def __init__(self, admin_token: str, api_token: str | None) -> None:
         self._admin = admin_token.encode()
         self._api = api_token.encode() if api_token else None

@@ -17,7 +17,7 @@ from latentwatch.model.model import Scores
 from latentwatch.model.state import History
 from latentwatch.streams.append import Idempotency
 from latentwatch_service.api.auth import Headers
-from latentwatch_service.api.batcher import Gatherer
+from latentwatch_service.api.batcher import Batcher
 from latentwatch_service.api.body import ARROW, read_body
 from latentwatch_service.api.replies import (
     ARROW_FIELDS,
@@ -41,11 +41,11 @@ class Bulk:
 
     def __init__(self, served: Served, max_backlog: int) -> None:
         self.active = served.detector.active
-        self._detector, self._meters = served.detector, served.meters
+        self._detector, self._metrics = served.detector, served.metrics
         self._max_backlog = max_backlog
-        self._storing, self._scoring = Gatherer(self._store_batches), Gatherer(self._score_batches)
-        self._storing_lone = Gatherer(self._store_lone_records)
-        self._scoring_lone = Gatherer(self._score_lone_records)
+        self._storing, self._scoring = Batcher(self._store_batches), Batcher(self._score_batches)
+        self._storing_lone = Batcher(self._store_lone_records)
+        self._scoring_lone = Batcher(self._score_lone_records)
 
     def store(self, body: bytes, headers: Headers) -> asyncio.Future[Reply]:
         key = headers.get(b"idempotency-key")
@@ -90,19 +90,19 @@ class Bulk:
                 await detector.refresh()
             _check(receipt)
         except REFUSALS:
-            self._meters.counts["requests_refused"] += requests
+            self._metrics.counts["requests_refused"] += requests
             raise
-        self._meters.counts["records_accepted"] += len(batch)
+        self._metrics.counts["records_accepted"] += len(batch)
         return {"paused_by": receipt.paused_by} if receipt.paused_by else {}
 
     async def _score_body(self, body: bytes) -> Reply:
         batch = await read_body(body, self.active.reader)
         missing = batch.missing(self.active.model.sensors)
-        self._meters.count_missing(missing)
+        self._metrics.count_missing(missing)
         if body.startswith(ARROW):
             from latentwatch_service.api.arrow import write_scores
 
-            self._meters.counts["records_rejected"] += len(batch.rejected)
+            self._metrics.counts["records_rejected"] += len(batch.rejected)
             return Reply(200, write_scores(await self._score_apart([batch])), ARROW_FIELDS)
         if batch.values.size < SMALL_VALUES:
             reply = await self._scoring.submit(batch)
@@ -128,12 +128,12 @@ class Bulk:
 
     async def _score(self, batch: Batch, history: History | None) -> Scores:
         model, threshold = self.active.model, self.active.threshold
-        with self._meters.inference(len(batch)):
+        with self._metrics.inference(len(batch)):
             if batch.values.size < LARGE_VALUES:
                 scores = model.score_batch(batch, threshold, history)
             else:
                 scores = await asyncio.to_thread(model.score_batch, batch, threshold, history)
-        self._meters.counts["records_answered"] += len(batch) - len(batch.rejected)
+        self._metrics.counts["records_answered"] += len(batch) - len(batch.rejected)
         return scores
 
     def _conclude(
@@ -142,7 +142,7 @@ class Bulk:
         if missing:
             reply["missing"] = [{"index": row, "sensors": names} for row, names in missing.items()]
         if batch.rejected:
-            self._meters.counts["records_rejected"] += len(batch.rejected)
+            self._metrics.counts["records_rejected"] += len(batch.rejected)
             reply["rejected"] = listed(batch.rejected)
             if len(batch.rejected) == len(batch):
                 status, reply["detail"] = 422, f"no record is usable: {batch.rejected[0]}"

@@ -9,7 +9,7 @@ from urllib.parse import parse_qs
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from latentwatch_service.api.auth import Guard
+from latentwatch_service.api.auth import Authenticator
 from latentwatch_service.api.body import receive_body
 from latentwatch_service.api.bulk import Bulk
 from latentwatch_service.api.replies import REFUSALS, Reply, refusal
@@ -21,8 +21,8 @@ _ROUTES = {"/v1/records": Bulk.store, "/v1/score": Bulk.score}
 
 
 class Front:
-    def __init__(self, service: Service, guard: Guard, app: ASGIApp) -> None:
-        self._service, self._guard, self._app = service, guard, app
+    def __init__(self, service: Service, authenticator: Authenticator, app: ASGIApp) -> None:
+        self._service, self._guard, self._app = service, authenticator, app
         self._bulk: dict[Served, Bulk] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -16,7 +16,7 @@ VALUES_PER_SECOND = 100_000
 MOST_HELD = 50_000  # values; more are written at once
 
 
-class Keeper:
+class RetrainingBuffer:
     def __init__(self, sensors: Sequence[str]) -> None:
         self._sensors = sensors
         self._batches: list[Batch] = []

@@ -72,7 +72,7 @@ class Histogram:
         return list(zip(labels, self._counts.cumsum().tolist(), strict=True))
 
 
-class Meters:
+class Metrics:
     """What this replica has done for one detector."""
 
     def __init__(self) -> None:
@@ -112,7 +112,7 @@ class Snapshot:
     """One detector at the time of a scrape."""
 
     detector: Detector
-    meters: Meters
+    metrics: Metrics
     partitions: int  # that this replica works on
     totals: Totals | None  # None while Redis is out of reach
     drift: dict[str, Any] | None
@@ -126,20 +126,20 @@ class Scrape:
         for name, meaning in _COUNTERS.items():
             counter = CounterMetricFamily(f"latentwatch_{name}", meaning, labels=["detector"])
             for snapshot in self.snapshots:
-                counter.add_metric([snapshot.detector.name], snapshot.meters.counts[name])
+                counter.add_metric([snapshot.detector.name], snapshot.metrics.counts[name])
             yield counter
         meaning = "Readings that were estimated from the others"
         counter = CounterMetricFamily(
             "latentwatch_missing_readings", meaning, labels=["detector", "sensor"]
         )
         for snapshot in self.snapshots:
-            for sensor, count in snapshot.meters.missing.items():
+            for sensor, count in snapshot.metrics.missing.items():
                 counter.add_metric([snapshot.detector.name, sensor], count)
         yield counter
         for name, (meaning, _) in _HISTOGRAMS.items():
             family = HistogramMetricFamily(f"latentwatch_{name}", meaning, labels=["detector"])
             for snapshot in self.snapshots:
-                histogram = snapshot.meters.histograms[name]
+                histogram = snapshot.metrics.histograms[name]
                 family.add_metric([snapshot.detector.name], histogram.buckets(), histogram.sum)
             yield family
         gauges: dict[str, GaugeMetricFamily] = {}

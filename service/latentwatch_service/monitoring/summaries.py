@@ -20,7 +20,7 @@ DRIFT_SHARE = 0.25  # of readings outside the range that held 99% of training
 DRIFT_FACTOR = 2.0  # of the median score
 
 
-class Pulse(msgspec.Struct):
+class ScoreSummary(msgspec.Struct):
     model: str
     time: float
     records: int
@@ -34,7 +34,7 @@ class Pulse(msgspec.Struct):
     outside: list[float]  # by sensor: the share of readings outside their usual range
 
 
-class Taker:
+class SummaryBuilder:
     """Keeps what the next pulse needs, at a cost that does not grow with the traffic."""
 
     def __init__(self, model: Model) -> None:
@@ -81,7 +81,7 @@ class Taker:
         shifts = np.nan_to_num((inputs - graph.centre) / graph.scale).clip(-10, 10).mean(axis=0)
         low, high = np.array(self._model.manifest.usual_range).T
         outside = ((inputs < low) | (inputs > high)).sum(axis=0) / max(self._looks, 1)
-        pulse = Pulse(
+        pulse = ScoreSummary(
             model=self._model.id,
             time=now,
             records=len(scores),
@@ -98,12 +98,12 @@ class Taker:
         return [msgspec.json.encode(pulse)]
 
 
-def read_pulses(bodies: Sequence[bytes], model: Model) -> list[Pulse]:
-    pulses = (msgspec.json.decode(body, type=Pulse) for body in bodies)
+def read_summaries(bodies: Sequence[bytes], model: Model) -> list[ScoreSummary]:
+    pulses = (msgspec.json.decode(body, type=ScoreSummary) for body in bodies)
     return [pulse for pulse in pulses if pulse.model == model.id]
 
 
-def drift(pulses: Sequence[Pulse], model: Model) -> dict[str, Any] | None:
+def drift(pulses: Sequence[ScoreSummary], model: Model) -> dict[str, Any] | None:
     """Live readings and scores against training. None until there are enough to say."""
     looks = [pulse.looks for pulse in pulses]
     if sum(looks) < FEWEST_LOOKS:
@@ -124,7 +124,7 @@ def drift(pulses: Sequence[Pulse], model: Model) -> dict[str, Any] | None:
     }
 
 
-def live_view(pulses: Sequence[Pulse]) -> dict[str, Any]:
+def live_view(pulses: Sequence[ScoreSummary]) -> dict[str, Any]:
     series: dict[str, list[tuple[float, float]]] = defaultdict(list)
     assets, tags = Counter[str](), Counter[str]()
     for pulse in pulses:
@@ -142,7 +142,7 @@ def live_view(pulses: Sequence[Pulse]) -> dict[str, Any]:
     }
 
 
-def _histogram(pulses: Sequence[Pulse]) -> list[tuple[float, int]]:
+def _histogram(pulses: Sequence[ScoreSummary]) -> list[tuple[float, int]]:
     """Each bin's lower edge and count."""
     counts = Counter[int]()
     for pulse in pulses:

@@ -18,7 +18,7 @@ import msgspec
 from latentwatch.errors import LatentwatchError
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.detector.detector import Detector
-from latentwatch_service.monitoring.metrics import Meters
+from latentwatch_service.monitoring.metrics import Metrics
 
 log = logging.getLogger("latentwatch")
 
@@ -52,7 +52,7 @@ class Webhook:
         }
 
 
-async def deliver(webhook: Webhook, detector: Detector, meters: Meters) -> None:
+async def deliver(webhook: Webhook, detector: Detector, metrics: Metrics) -> None:
     """In order, and at least once."""
     import httpx
 
@@ -66,7 +66,7 @@ async def deliver(webhook: Webhook, detector: Detector, meters: Meters) -> None:
             problem = type(error).__name__
         if problem:
             log.warning("%s: the webhook failed: %s", detector.name, problem)
-        meters.counts["webhook_failures" if problem else "webhook_deliveries"] += 1
+        metrics.counts["webhook_failures" if problem else "webhook_deliveries"] += 1
         return not problem
 
     store = detector.store

@@ -17,7 +17,7 @@ from latentwatch.streams.append import Idempotency, append_call
 from latentwatch.streams.connect import script
 from latentwatch.streams.keys import Keys
 from latentwatch_service.storage.settings import Settings
-from latentwatch_service.worker.entries import Entry, Intake
+from latentwatch_service.worker.entries import Entry, EntryBatch
 
 LEASE_MS = 5000
 WAIT_MS = 1000  # for new entries; well under the lease and the socket's timeout
@@ -116,8 +116,10 @@ class Store:
         reply: Any = await self._redis.xread({self.keys.records(partition): cursor}, count, WAIT_MS)
         return reply[0][1] if reply else []
 
-    async def commit(self, intake: Intake, output: Output, revision: str, budget: int) -> Commit:
-        keys, partition = self.keys, intake.partition
+    async def commit(
+        self, entry_batch: EntryBatch, output: Output, revision: str, budget: int
+    ) -> Commit:
+        keys, partition = self.keys, entry_batch.partition
         streams = {
             keys.anomalies: output.events,
             keys.dead_letters: output.dead_letters,
@@ -129,8 +131,14 @@ class Store:
         reply = await self._run(
             "commit",
             [*own, keys.open_incidents, *streams],
-            *(partition, self.replica, LEASE_MS, revision, intake.after, intake.last),
-            *(len(intake.entries), intake.surplus, output.scored, budget, output.checkpoint),
+            *(partition, self.replica, LEASE_MS, revision, entry_batch.after, entry_batch.last),
+            *(
+                len(entry_batch.entries),
+                entry_batch.surplus,
+                output.scored,
+                budget,
+                output.checkpoint,
+            ),
             *output.comparison,
             *map(len, streams.values()),
             *chain.from_iterable(streams.values()),

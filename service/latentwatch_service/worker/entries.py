@@ -29,7 +29,7 @@ _decode_floats = msgspec.json.Decoder(list[float]).decode
 
 
 @dataclass(slots=True)
-class Intake:
+class EntryBatch:
     """A run of one partition's entries, and where in them each record came from."""
 
     partition: int
@@ -59,48 +59,51 @@ class Intake:
 
 def read_entries(
     entries: Sequence[Entry], reader: RecordReader, partition: int, after: str
-) -> Intake:
+) -> EntryBatch:
     """Take entries from the front until the budget is spent, or up to and with a reset."""
-    intake = Intake(partition, after)
+    entry_batch = EntryBatch(partition, after)
     bodies = [pairs[1] for _, pairs in entries if len(pairs) == 2 and pairs[0] == b"body"]
     size = sum(map(len, bodies))
     if len(bodies) == len(entries) and size < READ_BYTES and (clean := reader.read_each(bodies)):
-        intake.batch, intake.entries, intake.size = clean, entries, size
-        intake.starts = list(range(len(entries)))
-        return intake
+        entry_batch.batch, entry_batch.entries, entry_batch.size = clean, entries, size
+        entry_batch.starts = list(range(len(entries)))
+        return entry_batch
     batches: list[Batch] = []
     rows, done = Rows(), 0  # records since the last block, and those before them
     for _, pairs in entries:
         start = done + len(rows.rows)
-        if intake.size >= READ_BYTES or start >= READ_RECORDS:
+        if entry_batch.size >= READ_BYTES or start >= READ_RECORDS:
             break
-        intake.starts.append(start)
+        entry_batch.starts.append(start)
         names = pairs[::2]
         try:
             if b"body" not in names:
-                intake.size += PAIR_BYTES * len(names)
+                entry_batch.size += PAIR_BYTES * len(names)
                 reader.add_pairs(rows, names, pairs)
                 continue
             body = pairs[2 * names.index(b"body") + 1]
-            intake.size += len(body)
+            entry_batch.size += len(body)
             if len(body) > MAX_BODY_BYTES:
                 raise LatentwatchError(f"the entry is over {MAX_BODY_BYTES // 2**20} MiB")
             if not body.startswith((block.MAGIC, RESET)):
                 reader.add_json(rows, body)
             elif body.startswith(RESET):
-                intake.reset = body.removeprefix(RESET).decode(errors="replace")
+                entry_batch.reset = body.removeprefix(RESET).decode(errors="replace")
                 break
             else:
                 batch = block.decode(body, reader.columns)
                 batches += [reader.batch(rows), batch] if rows.rows else [batch]
                 rows, done = Rows(), start + len(batch)
-                intake.surplus += len(batch) - 1
+                entry_batch.surplus += len(batch) - 1
         except LatentwatchError as error:
             reader.reject(rows, str(error))
     if rows.rows or not batches:
         batches.append(reader.batch(rows))
-    intake.entries, intake.batch = entries[: len(intake.starts)], Batch.concatenate(batches)
-    return intake
+    entry_batch.entries, entry_batch.batch = (
+        entries[: len(entry_batch.starts)],
+        Batch.concatenate(batches),
+    )
+    return entry_batch
 
 
 def originals(entry: Entry, columns: Columns) -> Callable[[int], str]:

@@ -7,11 +7,11 @@ from itertools import groupby
 import msgspec
 
 from latentwatch.batch import Scalar
-from latentwatch.formats.timestamps import as_time
+from latentwatch.formats.timestamps import format_time
 from latentwatch.model.attribution import SensorShare
 from latentwatch.model.manifest import Columns
 from latentwatch.model.model import Scores
-from latentwatch_service.worker.entries import Intake, originals
+from latentwatch_service.worker.entries import EntryBatch, originals
 
 MAX_ORIGINAL = 32_768  # characters of a dead letter's original that are kept
 
@@ -41,27 +41,27 @@ class DeadLetter(msgspec.Struct):
 
 
 def judge(
-    intake: Intake, scores: Scores, tops: Mapping[int, list[SensorShare]]
+    entry_batch: EntryBatch, scores: Scores, tops: Mapping[int, list[SensorShare]]
 ) -> tuple[list[bytes], list[bytes]]:
     """The events and the dead letters."""
-    letters = _dead_letters(intake, scores.model.manifest)
-    return list(map(_encode, _events(intake, scores, tops))), list(map(_encode, letters))
+    letters = _dead_letters(entry_batch, scores.model.manifest)
+    return list(map(_encode, _events(entry_batch, scores, tops))), list(map(_encode, letters))
 
 
 def _events(
-    intake: Intake, scores: Scores, tops: Mapping[int, list[SensorShare]]
+    entry_batch: EntryBatch, scores: Scores, tops: Mapping[int, list[SensorShare]]
 ) -> Iterator[Event]:
     if not tops:
         return
     model, rows = scores.model, list(tops)
-    own = intake.batch.take(rows)
+    own = entry_batch.batch.take(rows)
     meta, tags, missing = own.meta, model.manifest.tag_columns, own.missing(model.sensors)
     score, error = scores.score[rows].tolist(), scores.reconstruction_error[rows].tolist()
     for at, (row, top_sensors) in enumerate(tops.items()):
-        (entry_id, _), place = intake.origin(row)
+        (entry_id, _), place = entry_batch.origin(row)
         time = meta["time"][at]
         yield Event(
-            event_id=_event_id(intake, entry_id, place),
+            event_id=_event_id(entry_batch, entry_id, place),
             id=meta["id"][at],
             asset=meta["asset"][at],
             time=_arrival(entry_id) if time is None else time,
@@ -75,15 +75,15 @@ def _events(
         )
 
 
-def _dead_letters(intake: Intake, columns: Columns) -> Iterator[DeadLetter]:
-    rejected = intake.batch.rejected
-    for entry, rows in groupby(sorted(rejected), lambda row: intake.origin(row)[0]):
+def _dead_letters(entry_batch: EntryBatch, columns: Columns) -> Iterator[DeadLetter]:
+    rejected = entry_batch.batch.rejected
+    for entry, rows in groupby(sorted(rejected), lambda row: entry_batch.origin(row)[0]):
         original_of = originals(entry, columns)
         for row in rows:
-            place = intake.origin(row)[1]
+            place = entry_batch.origin(row)[1]
             original = original_of(place)
             yield DeadLetter(
-                event_id=_event_id(intake, entry[0], place),
+                event_id=_event_id(entry_batch, entry[0], place),
                 time=_arrival(entry[0]),
                 reason=rejected[row],
                 original=original[:MAX_ORIGINAL],
@@ -91,10 +91,10 @@ def _dead_letters(intake: Intake, columns: Columns) -> Iterator[DeadLetter]:
             )
 
 
-def _event_id(intake: Intake, entry_id: bytes, place: int) -> str:
-    return f"{intake.partition}:{entry_id.decode()}:{place}"
+def _event_id(entry_batch: EntryBatch, entry_id: bytes, place: int) -> str:
+    return f"{entry_batch.partition}:{entry_id.decode()}:{place}"
 
 
 @lru_cache(1)  # the records of a block share it
 def _arrival(entry_id: bytes) -> Scalar:
-    return as_time(int(entry_id.partition(b"-")[0]) / 1000)
+    return format_time(int(entry_id.partition(b"-")[0]) / 1000)

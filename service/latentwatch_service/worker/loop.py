@@ -9,12 +9,18 @@ import msgspec
 
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.detector.detector import Detector
-from latentwatch_service.history.retraining_buffer import Keeper
-from latentwatch_service.monitoring.metrics import Meters
-from latentwatch_service.monitoring.summaries import Taker
+from latentwatch_service.history.retraining_buffer import RetrainingBuffer
+from latentwatch_service.monitoring.metrics import Metrics
+from latentwatch_service.monitoring.summaries import SummaryBuilder
 from latentwatch_service.storage.store import Cursors, Output
 from latentwatch_service.worker.checkpoint import hand_over
-from latentwatch_service.worker.entries import READ_BYTES, READ_RECORDS, Entry, Intake, read_entries
+from latentwatch_service.worker.entries import (
+    READ_BYTES,
+    READ_RECORDS,
+    Entry,
+    EntryBatch,
+    read_entries,
+)
 from latentwatch_service.worker.events import judge
 from latentwatch_service.worker.pipeline import Memory
 
@@ -28,9 +34,9 @@ TURNS_TO_SEND = 4  # of the event loop, before redis-py has written a command
 
 
 class Worker:
-    def __init__(self, detector: Detector, partition: int, meters: Meters, budget: int) -> None:
+    def __init__(self, detector: Detector, partition: int, metrics: Metrics, budget: int) -> None:
         self._detector, self._partition = detector, partition
-        self._meters, self._budget = meters, budget
+        self._metrics, self._budget = metrics, budget
         self._name = f"{detector.name}, partition {partition}"
         self._failures = 0
         self._complaint = ""
@@ -75,37 +81,42 @@ class Worker:
         """Go on until a commit is refused or the settings change. True: start again at once."""
         store, active, partition = self._detector.store, self._detector.active, self._partition
         memory = await Memory.recall(self._detector, active, partition, cursors)
-        keeper, taker = Keeper(active.model.sensors), Taker(active.model)
+        retraining_buffer, summary_builder = (
+            RetrainingBuffer(active.model.sensors),
+            SummaryBuilder(active.model),
+        )
         self._ahead = None
         cursor, count, now, summed_up = cursors.scored, FEWEST_ENTRIES, 0.0, time.monotonic()
         while True:
             entries = await (self._ahead or store.read(partition, cursor, count))
-            intake = read_entries(entries, active.reader, partition, cursor)
-            await self._read_ahead(intake, behind=len(entries) == count)
-            with self._meters.inference(len(intake.batch)):
-                found = memory.take_in(intake)
-            keeper.add(intake.batch, found.seconds)
-            taker.add(found.scores, list(found.tops))
+            entry_batch = read_entries(entries, active.reader, partition, cursor)
+            await self._read_ahead(entry_batch, behind=len(entries) == count)
+            with self._metrics.inference(len(entry_batch.batch)):
+                found = memory.take_in(entry_batch)
+            retraining_buffer.add(entry_batch.batch, found.seconds)
+            summary_builder.add(found.scores, list(found.tops))
             now = float(found.arrivals[-1]) if len(found.arrivals) else now
 
             if sums_up := not entries or time.monotonic() > summed_up + SUMMARY_SECONDS:
                 summed_up = time.monotonic()
             incidents = found.incidents + (memory.silences(now) if sums_up else [])
             output = Output(
-                len(intake.batch) - len(intake.batch.rejected),
+                len(entry_batch.batch) - len(entry_batch.batch.rejected),
                 found.comparison,
-                *judge(intake, found.scores, found.tops),
+                *judge(entry_batch, found.scores, found.tops),
                 incidents=list(map(msgspec.json.encode, incidents)),
-                recent=keeper.take(sums_up),
-                pulse=taker.take(time.time()) if sums_up else [],
+                recent=retraining_buffer.take(sums_up),
+                pulse=summary_builder.take(time.time()) if sums_up else [],
                 checkpoint=memory.checkpoint(sums_up),
             )
             async with self._committing:  # with no entries, this mostly just renews the lease
-                commit = await store.commit(intake, output, active.settings.revision, self._budget)
+                commit = await store.commit(
+                    entry_batch, output, active.settings.revision, self._budget
+                )
                 if commit.outcome != "committed":
                     break
-                self._meters.committed(found.scores, found.arrivals, output, commit)
-            cursor, count = intake.last, _next_count(intake)
+                self._metrics.committed(found.scores, found.arrivals, output, commit)
+            cursor, count = entry_batch.last, _next_count(entry_batch)
             now = now if entries else commit.at_ms / 1000
             self._failures, self._complaint = 0, ""
             if commit.lost:
@@ -119,12 +130,12 @@ class Worker:
             await asyncio.sleep(5 * PAUSE)
         return commit.outcome == "resettled"
 
-    async def _read_ahead(self, intake: Intake, behind: bool) -> None:
+    async def _read_ahead(self, entry_batch: EntryBatch, behind: bool) -> None:
         """With a backlog, Redis prepares the next entries while these are scored."""
         self._ahead = None
         if behind:
-            store, count = self._detector.store, _next_count(intake)
-            self._ahead = asyncio.create_task(store.read(self._partition, intake.last, count))
+            store, count = self._detector.store, _next_count(entry_batch)
+            self._ahead = asyncio.create_task(store.read(self._partition, entry_batch.last, count))
             self._ahead.add_done_callback(lambda read: read.cancelled() or read.exception())
             for _ in range(TURNS_TO_SEND):
                 await asyncio.sleep(0)
@@ -135,7 +146,7 @@ class Worker:
         self._complaint = complaint
 
 
-def _next_count(intake: Intake) -> int:
+def _next_count(entry_batch: EntryBatch) -> int:
     """XREAD limits only the number of entries, so guess how many the budget holds."""
-    spent = max(intake.size / READ_BYTES, len(intake.batch) / READ_RECORDS, 1 / 8)
-    return max(FEWEST_ENTRIES, min(MOST_ENTRIES, int(len(intake.entries) / spent)))
+    spent = max(entry_batch.size / READ_BYTES, len(entry_batch.batch) / READ_RECORDS, 1 / 8)
+    return max(FEWEST_ENTRIES, min(MOST_ENTRIES, int(len(entry_batch.entries) / spent)))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from latentwatch.batch import Floats, screened
+from latentwatch.batch import Floats, validated
 from latentwatch.incidents import Incident, Tracker
 from latentwatch.model.attribution import SensorShare
 from latentwatch.model.model import Model, Scores
@@ -20,7 +20,7 @@ from latentwatch.streams.keys import partition_of
 from latentwatch_service.detector.detector import Active, Detector
 from latentwatch_service.storage.settings import Settings
 from latentwatch_service.storage.store import Cursors
-from latentwatch_service.worker.entries import Intake, read_entries
+from latentwatch_service.worker.entries import EntryBatch, read_entries
 
 MOST_KEPT_BYTES = 32 * 2**20  # of input that waits for a checkpoint
 REPLAY_ENTRIES = 256
@@ -65,17 +65,17 @@ class Memory:
             replay = cls(then, saved)
             while entries := await store.scored(partition, cursor, cursors.scored, REPLAY_ENTRIES):
                 while entries:
-                    intake = read_entries(entries, then.reader, partition, cursor)
-                    replay.take_in(intake)
-                    cursor, entries = intake.last, entries[len(intake.entries) :]
+                    entry_batch = read_entries(entries, then.reader, partition, cursor)
+                    replay.take_in(entry_batch)
+                    cursor, entries = entry_batch.last, entries[len(entry_batch.entries) :]
             saved = [replay._snapshot()]
         memory, partitions = cls(active, saved), active.settings.partitions
         if any(checkpoint.settings.partitions != partitions for checkpoint in saved):
             memory._keep(lambda asset: partition_of(asset, partitions) == partition)
         return memory
 
-    def take_in(self, intake: Intake) -> Findings:
-        model, batch, arrivals = self._active.model, intake.batch, intake.arrivals()
+    def take_in(self, entry_batch: EntryBatch) -> Findings:
+        model, batch, arrivals = self._active.model, entry_batch.batch, entry_batch.arrivals()
         seconds = model.seconds(batch)
         seconds = np.where(np.isnan(seconds), arrivals, seconds)
         scores = model.score_batch(
@@ -84,10 +84,10 @@ class Memory:
         tops = scores.flagged_sensors()
         incidents = self._tracker.update(scores, tops, seconds, arrivals)
         comparison = self._compare(scores, seconds)
-        if intake.reset is not None:
+        if entry_batch.reset is not None:
             for history in self._histories.values():
-                history.forget(intake.reset)
-        self._kept_bytes += intake.size
+                history.forget(entry_batch.reset)
+        self._kept_bytes += entry_batch.size
         return Findings(scores, tops, seconds, arrivals, incidents, comparison)
 
     def silences(self, now: float) -> list[Incident]:
@@ -124,7 +124,7 @@ class Memory:
         if shadow is None or not len(batch):
             return [0, 0, 0, 0]
         values = batch.values[:, [scores.model.sensors.index(name) for name in shadow.sensors]]
-        batch = screened(values, batch.meta, shadow.manifest, batch.rejected)
+        batch = validated(values, batch.meta, shadow.manifest, batch.rejected)
         threshold, history = self._active.settings.resolve(shadow)[0], self._histories[shadow.id]
         by_shadow = shadow.score_batch(batch, threshold, history, seconds).is_anomaly
         cases = scores.is_anomaly + 2 * by_shadow

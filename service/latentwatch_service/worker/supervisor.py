@@ -7,7 +7,7 @@ import zlib
 
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.detector.detector import Detector
-from latentwatch_service.monitoring.metrics import Meters
+from latentwatch_service.monitoring.metrics import Metrics
 from latentwatch_service.outputs.webhook import Webhook, deliver
 from latentwatch_service.worker.loop import Worker
 
@@ -16,11 +16,11 @@ log = logging.getLogger("latentwatch")
 HEARTBEAT = 0.25  # seconds
 
 
-class Crew:
+class Supervisor:
     def __init__(
-        self, detector: Detector, meters: Meters, output_budget: int, webhook: Webhook | None
+        self, detector: Detector, metrics: Metrics, output_budget: int, webhook: Webhook | None
     ) -> None:
-        self._detector, self._meters, self._budget = detector, meters, output_budget
+        self._detector, self._metrics, self._budget = detector, metrics, output_budget
         self._workers: dict[int, Worker] = {}
         self._webhook, self._delivery = webhook, list[asyncio.Task[None]]()
         self._stopping = asyncio.Event()
@@ -77,11 +77,13 @@ class Crew:
 
     async def _staff(self, partitions: set[int]) -> None:
         for partition in partitions - self._workers.keys():
-            self._workers[partition] = Worker(self._detector, partition, self._meters, self._budget)
+            self._workers[partition] = Worker(
+                self._detector, partition, self._metrics, self._budget
+            )
         leaving = [self._workers.pop(partition) for partition in self._workers.keys() - partitions]
         if self._webhook and 0 in partitions and not self._delivery:  # so one replica delivers
             self._delivery.append(
-                asyncio.create_task(deliver(self._webhook, self._detector, self._meters))
+                asyncio.create_task(deliver(self._webhook, self._detector, self._metrics))
             )
         elif 0 not in partitions and self._delivery:
             delivery = self._delivery.pop()

@@ -12,7 +12,7 @@ from latentwatch.model.model import Model, Scores
 from latentwatch.model.scoring import Part
 from latentwatch.model.state import History, Ints, Mask
 from latentwatch_training.data.blocks import Blocks
-from latentwatch_training.data.rows import Rows
+from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.statistics import thinned
 from latentwatch_training.search import roc
 
@@ -24,12 +24,12 @@ SEASONAL_WINDOW = 3600  # seconds; a baseline this long comes from a history of 
 SMALLEST_SCALE = 0.01  # of a sensor's spread, for its residuals and its jumps
 
 
-def score_rows(model: Model, rows: Rows) -> Scores:
+def score_rows(model: Model, rows: TrainingRows) -> Scores:
     batch = Batch(rows.values, {"asset": rows.assets})
     return model.score_batch(batch, 0, History.of(rows.assets), rows.seconds)
 
 
-def first_blend(rows: Rows, inputs: Floats, normal: Mask, blocks: Blocks) -> Blend:
+def first_blend(rows: TrainingRows, inputs: Floats, normal: Mask, blocks: Blocks) -> Blend:
     """Weights of one, and each sensor's usual jump from the median of its last three readings."""
     order = rows.by_asset[normal[rows.by_asset]]
     places = np.flatnonzero(rows.slots[order][3:] == rows.slots[order][:-3])
@@ -40,7 +40,7 @@ def first_blend(rows: Rows, inputs: Floats, normal: Mask, blocks: Blocks) -> Ble
     return Blend(1, 1, 1, float(follows), 0, tuple(usual.tolist()))
 
 
-def weighed(model: Model, rows: Rows, blocks: Blocks, held_out: Ints) -> Blend:
+def weighed(model: Model, rows: TrainingRows, blocks: Blocks, held_out: Ints) -> Blend:
     """A term counts for more the better it tells the permuted block from the validation block."""
     assert model.manifest.blend
     graph, blend, scores = model.graph, model.manifest.blend, score_rows(model, rows)
@@ -70,7 +70,7 @@ def weighed(model: Model, rows: Rows, blocks: Blocks, held_out: Ints) -> Blend:
     )
 
 
-def persistence(model: Model, rows: Rows, held_out: Ints) -> float:
+def persistence(model: Model, rows: TrainingRows, held_out: Ints) -> float:
     """The factor that makes the median of recent scores pass a level as often as one score does."""
     scores = score_rows(model, rows)
     recent = _column(scores, lambda part: part.recent)[held_out]

@@ -5,7 +5,7 @@ import numpy as np
 from latentwatch.incidents.sensor_faults import EVERY, repeats
 from latentwatch.model.state import Runs
 from latentwatch_training.data.blocks import Blocks
-from latentwatch_training.data.rows import Rows
+from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.statistics import thinned
 
 FEWEST_STUCK_LOOKS = 6
@@ -20,7 +20,7 @@ def usual_range(blocks: Blocks) -> tuple[tuple[float, float], ...]:
     return tuple(zip(*ends, strict=True))
 
 
-def stuck_looks(rows: Rows) -> tuple[int, ...]:
+def stuck_looks(rows: TrainingRows) -> tuple[int, ...]:
     order = rows.by_asset[::EVERY]
     looks, shape = rows.values[order], (rows.slots.max() + 1, rows.values.shape[1])
     counts = repeats(looks, Runs(rows.slots[order]), np.zeros(shape), np.zeros(shape, int))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from latentwatch.batch import Floats
 from latentwatch.errors import LatentwatchError
 from latentwatch.model.state import Ints, Mask
-from latentwatch_training.data.rows import Rows
+from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.recipe import Recipe
 
 Scaled = NDArray[np.float32]
@@ -31,7 +31,7 @@ class Blocks:
     anomalies: Scaled
 
 
-def make_blocks(rows: Rows, inputs: Floats, normal: Mask, recipe: Recipe) -> Blocks:
+def make_blocks(rows: TrainingRows, inputs: Floats, normal: Mask, recipe: Recipe) -> Blocks:
     """`inputs` are the rows as the network will see them, with their gaps filled."""
     random = np.random.default_rng(recipe.seed)
     # Neighbours in time are near copies, so a random split would flatter the model.

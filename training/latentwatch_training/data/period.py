@@ -4,7 +4,7 @@ import numpy as np
 
 from latentwatch.batch import Floats
 from latentwatch.errors import LatentwatchError
-from latentwatch.formats.timestamps import seconds_of
+from latentwatch.formats.timestamps import to_seconds
 from latentwatch.model.state import History, Ints, Runs
 from latentwatch_training.recipe import Recipe
 
@@ -42,7 +42,7 @@ def within(seconds: Floats, period: object) -> np.typing.NDArray[np.bool_]:
 
 
 def _moment(text: str) -> float:
-    [seconds] = seconds_of([text])
+    [seconds] = to_seconds([text])
     if np.isnan(seconds):
         raise LatentwatchError(f"cannot read the time {text!r}; write it as 2026-01-31 08:00")
     return float(seconds)

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from latentwatch.batch import Floats
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.model.manifest import AssetBaseline, Conditioning, Drift
-from latentwatch.model.preprocessing import BUCKETS, Conditioner, look_back
+from latentwatch.model.preprocessing import BUCKETS, Preprocessor, look_back
 from latentwatch.model.state import History, Mask
-from latentwatch_training.data.rows import Rows
+from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.statistics import filled, independent_samples, tamed
 from latentwatch_training.recipe import Recipe
 
@@ -26,7 +26,7 @@ DRIFT_WEIGHT = 0.5
 COLD_CAUTION = 3.0  # with no baseline, a reading must be this much further out to count the same
 
 
-def plan_conditioning(rows: Rows, recipe: Recipe) -> tuple[Conditioning, list[str]]:
+def plan_conditioning(rows: TrainingRows, recipe: Recipe) -> tuple[Conditioning, list[str]]:
     """The plan, and what it means in plain words."""
     plan, notices = Conditioning(fleet=bool(rows.slots.any() and "" not in rows.assets)), []
     if len(rows.pauses):
@@ -63,16 +63,16 @@ def for_serving(plan: Conditioning) -> Conditioning:
     return replace(plan, drift=replace(plan.drift, weight=DRIFT_WEIGHT)) if plan.drift else plan
 
 
-def conditioned(rows: Rows, plan: Conditioning) -> tuple[Floats, Mask]:
+def conditioned(rows: TrainingRows, plan: Conditioning) -> tuple[Floats, Mask]:
     """The rows as the network will see them, and which had all the history that they need."""
     order = rows.by_asset
     past = look_back(History.of(rows.assets), rows.slots[order], rows.seconds[order], plan, "")
-    inputs, warm = Conditioner(plan, rows.survey.columns.sensors).apply(rows.values[order], past)
+    inputs, warm = Preprocessor(plan, rows.survey.columns.sensors).apply(rows.values[order], past)
     back = np.argsort(order)
     return inputs[back], warm[back]
 
 
-def _find_counters(rows: Rows, recipe: Recipe) -> tuple[str, ...]:
+def _find_counters(rows: TrainingRows, recipe: Recipe) -> tuple[str, ...]:
     """A running total rises or stands, and falls only when it starts again from near the bottom."""
     values = rows.values[rows.by_asset]
     steps = np.diff(values, axis=0)
@@ -89,7 +89,7 @@ def _find_counters(rows: Rows, recipe: Recipe) -> tuple[str, ...]:
     )
 
 
-def _asset_baseline(rows: Rows, plan: Conditioning, records: int) -> AssetBaseline:
+def _asset_baseline(rows: TrainingRows, plan: Conditioning, records: int) -> AssetBaseline:
     values = tamed(filled(conditioned(rows, plan)[0]))
     level, spread = values.mean(axis=0), values.std(axis=0)
     within = _less_asset_means(values, rows).std(axis=0)
@@ -98,7 +98,7 @@ def _asset_baseline(rows: Rows, plan: Conditioning, records: int) -> AssetBaseli
     return AssetBaseline(records, *(tuple(x.tolist()) for x in (level, 10 * spread, shrink)))
 
 
-def _drift(rows: Rows, plan: Conditioning, recipe: Recipe) -> Drift | None:
+def _drift(rows: TrainingRows, plan: Conditioning, recipe: Recipe) -> Drift | None:
     per_asset = len(rows.values) / (rows.slots.max() + 1)
     if per_asset < FEWEST_ROWS and not recipe.window:
         return None
@@ -137,7 +137,7 @@ def _drift(rows: Rows, plan: Conditioning, recipe: Recipe) -> Drift | None:
     )
 
 
-def _drifts(values: Floats, rows: Rows, fewest_samples: int) -> Mask:
+def _drifts(values: Floats, rows: TrainingRows, fewest_samples: int) -> Mask:
     values = _less_asset_means(values, rows)
     quarters = np.array([part.mean(axis=0) for part in np.array_split(values[rows.by_time], 4)])
     apart = quarters.var(axis=0) > BETWEEN_QUARTERS * values.var(axis=0)
@@ -145,7 +145,7 @@ def _drifts(values: Floats, rows: Rows, fewest_samples: int) -> Mask:
     return drifts
 
 
-def _less_asset_means(values: Floats, rows: Rows) -> Floats:
+def _less_asset_means(values: Floats, rows: TrainingRows) -> Floats:
     sums = np.array([np.bincount(rows.slots, column) for column in values.T])
     centred: Floats = values - (sums / np.bincount(rows.slots)).T[rows.slots]
     return centred

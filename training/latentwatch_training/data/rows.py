@@ -25,7 +25,7 @@ _NORMAL_WORDS = ("normal", "ok", "good", "healthy", "no", "n")
 
 
 @dataclass(frozen=True)
-class Rows:
+class TrainingRows:
     """The rows of the healthy period, in the order in which a service would have met them."""
 
     survey: Survey
@@ -57,7 +57,7 @@ class Rows:
         return forward
 
 
-def select_rows(data: object, recipe: Recipe) -> Rows:
+def select_rows(data: object, recipe: Recipe) -> TrainingRows:
     reader = Reader(recipe.columns, recipe.date_order)
     table = reader.read(paths) if (paths := paths_in(data)) else reader.read_frame(as_table(data))
     spelling = {
@@ -126,7 +126,9 @@ def select_rows(data: object, recipe: Recipe) -> Rows:
         raise LatentwatchError("every sensor is constant; give data in which the readings vary")
     in_order = bool(columns.time_column or recipe.asset_baseline or recipe.counters)
     own_assets = [assets[number] for number in numbers.tolist()]
-    return Rows(found, values, own_assets, times[numbers], numbers, marked, in_order, notices)
+    return TrainingRows(
+        found, values, own_assets, times[numbers], numbers, marked, in_order, notices
+    )
 
 
 def _in_sequence(assets: list[str], times: Floats) -> Ints:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentwatch.batch import Floats
-from latentwatch.model.imputation import fill_gaps
+from latentwatch.model.imputation import impute
 
 Kind = TypeVar("Kind", bound=np.generic)
 
@@ -48,9 +48,9 @@ def filled(values: Floats, by_others: bool = False) -> Floats:
     scaled, precision = (known - centre) / spread, None
     sample = thinned(scaled, 5000)
     for _ in range(FILL_ROUNDS if by_others else 0):
-        matrix = whitening(fill_gaps(sample, precision))
+        matrix = whitening(impute(sample, precision))
         precision = matrix @ matrix.T
-    return np.where(gaps, centre + spread * fill_gaps(scaled, precision), values)
+    return np.where(gaps, centre + spread * impute(scaled, precision), values)
 
 
 def independent_samples(series: Floats) -> Floats:

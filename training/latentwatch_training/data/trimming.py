@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from latentwatch.batch import Floats
 from latentwatch.model.state import Ints, Mask
-from latentwatch_training.data.rows import Rows
+from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.statistics import tamed, thinned, whitening
 
 BULK, EDGE = 0.8, 0.94  # quantiles that faults are taken not to reach
@@ -32,7 +32,7 @@ class Period:
     rows: int
 
 
-def find_faults(rows: Rows, inputs: Floats, candidates: Mask) -> Mask:
+def find_faults(rows: TrainingRows, inputs: Floats, candidates: Mask) -> Mask:
     """By Hotelling's distance from the bulk of the rows, which is found by turns with them."""
     sample = thinned(inputs[candidates])
     low, high = np.quantile(sample, [1 - EDGE, EDGE], axis=0)
@@ -53,7 +53,7 @@ def find_faults(rows: Rows, inputs: Floats, candidates: Mask) -> Mask:
     return faulty
 
 
-def stand_out(rows: Rows, scores: Floats, candidates: Mask, leniency: float = 1) -> Mask:
+def stand_out(rows: TrainingRows, scores: Floats, candidates: Mask, leniency: float = 1) -> Mask:
     """The candidates that score far beyond what the tail of the others leads one to expect."""
     faulty = scores > _cut(scores[candidates]) * leniency
     if rows.in_order and len(scores) > 10 * NEIGHBOURS:
@@ -65,7 +65,7 @@ def stand_out(rows: Rows, scores: Floats, candidates: Mask, leniency: float = 1)
     return faulty & candidates & ~_routine(rows, faulty)
 
 
-def _routine(rows: Rows, odd: Mask) -> Mask:
+def _routine(rows: TrainingRows, odd: Mask) -> Mask:
     """What is odd at the same time on most days is a wash or a backup, and no fault."""
     timed = ~np.isnan(rows.seconds)
     slots = (np.where(timed, rows.seconds, 0) // SLOT).astype(int)
@@ -83,7 +83,7 @@ def _routine(rows: Rows, odd: Mask) -> Mask:
     return routine_rows
 
 
-def as_periods(rows: Rows, faulty: Mask) -> list[Period]:
+def as_periods(rows: TrainingRows, faulty: Mask) -> list[Period]:
     """Runs of trimmed rows, longest first."""
     order = rows.by_asset
     places = np.flatnonzero(faulty[order])

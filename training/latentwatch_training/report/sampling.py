@@ -27,7 +27,7 @@ class Sample:
         self._keys, self.rows = keys[kept], rows[kept]
 
 
-class Digest:
+class ReportSample:
     def __init__(self) -> None:
         self.everyone, self.normal, self.flagged = Sample(), Sample(), Sample()
         self.blamed: Counter[int] = Counter()  # how often each sensor leads

@@ -17,7 +17,7 @@ from latentwatch_training.report.histogram import (
     threshold_line,
 )
 from latentwatch_training.report.page import BLUE, GREEN, INK, ORANGE, Figure, figure, write_page
-from latentwatch_training.report.sampling import Digest
+from latentwatch_training.report.sampling import ReportSample
 
 SPANS = 600  # along the time axis
 POINTS = 3000  # of each kind in the scatter
@@ -25,24 +25,24 @@ SENSORS = 60  # that get a histogram
 
 
 def write_score_report(
-    path: Path, model: Model, threshold: float, summary: Summary, digest: Digest
+    path: Path, model: Model, threshold: float, summary: Summary, sample: ReportSample
 ) -> None:
-    verdicts, figures, sensors = digest.verdicts(), {}, []
-    everyone, flagged = digest.everyone.rows, digest.flagged.rows
+    verdicts, figures, sensors = sample.verdicts(), {}, []
+    everyone, flagged = sample.everyone.rows, sample.flagged.rows
     if len(verdicts):
         moves = np.fmax.reduce(everyone) > np.fmin.reduce(everyone)
-        blamed = np.array([digest.blamed[place] for place in range(len(moves))])
+        blamed = np.array([sample.blamed[place] for place in range(len(moves))])
         sensors = np.lexsort((~moves, -blamed))[:SENSORS].tolist()
-        figures["time"] = _over_time(verdicts, digest.columns.get("meta time", ""), threshold)
+        figures["time"] = _over_time(verdicts, sample.columns.get("meta time", ""), threshold)
         figures["histogram"] = score_histogram(
             {"all rows": verdicts["score"].to_numpy()}, threshold
         )
         figures["scatter"] = _scatter(
-            model, digest.normal.rows[:POINTS], flagged[:POINTS], *sensors[:2]
+            model, sample.normal.rows[:POINTS], flagged[:POINTS], *sensors[:2]
         )
         for rank, place in enumerate(sensors):
             figures[f"sensor-{rank}"] = _distribution(everyone[:, place], flagged[:, place])
-    groups = {name: key for key, name in digest.columns.items() if key != "meta time"}
+    groups = {name: key for key, name in sample.columns.items() if key != "meta time"}
     write_page(
         path,
         "scored.html",
@@ -52,7 +52,7 @@ def write_score_report(
         summary=summary,
         scored=len(verdicts),
         flagged=summary.flagged,
-        sensors=[(model.sensors[x], digest.blamed[x] / max(summary.flagged, 1)) for x in sensors],
+        sensors=[(model.sensors[x], sample.blamed[x] / max(summary.flagged, 1)) for x in sensors],
         groups={
             name: rank_groups(verdicts[key], verdicts["flag"].to_numpy())
             for name, key in groups.items()

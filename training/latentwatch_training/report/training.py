@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from latentwatch.formats.timestamps import as_time
-from latentwatch_training.pipeline import Study
+from latentwatch.formats.timestamps import format_time
+from latentwatch_training.pipeline import TrainingRun
 from latentwatch_training.report.histogram import score_histogram
 from latentwatch_training.report.page import (
     BLUE,
@@ -23,28 +23,28 @@ from latentwatch_training.search.bottleneck import Trial
 from latentwatch_training.search.hidden import Grid, influence
 
 
-def write_training_report(study: Study, path: Path) -> None:
-    manifest = study.model.manifest
+def write_training_report(run: TrainingRun, path: Path) -> None:
+    manifest = run.model.manifest
     figures = {
-        "auc": _auc_by_size(study),
-        "roc": _roc_curves(study),
-        "histogram": score_histogram(study.scores, manifest.threshold),
+        "auc": _auc_by_size(run),
+        "roc": _roc_curves(run),
+        "histogram": score_histogram(run.scores, manifest.threshold),
     }
-    if study.chosen.curves:
-        figures["training"] = _training_curves(study)
-    if study.grid:
-        figures["layers"] = _layers(study.grid)
+    if run.chosen.curves:
+        figures["training"] = _training_curves(run)
+    if run.grid:
+        figures["layers"] = _layers(run.grid)
     write_page(
         path,
         "training.html",
         title=path.stem,
-        study=study,
+        run=run,
         manifest=manifest,
-        verdict=give_verdict(study),
-        pca={trial.point.bottleneck: trial.point for trial in study.pca},
-        influence=influence(study.grid) if study.grid else {},
+        verdict=give_verdict(run),
+        pca={trial.point.bottleneck: trial.point for trial in run.pca},
+        influence=influence(run.grid) if run.grid else {},
         moment=lambda seconds: (
-            "" if np.isnan(seconds) else str(as_time(seconds))[:19].replace("T", " ")
+            "" if np.isnan(seconds) else str(format_time(seconds))[:19].replace("T", " ")
         ),
         figures=figures,
     )
@@ -69,46 +69,44 @@ def _size_axis(trials: Sequence[Trial]) -> Figure:
     return {"title": "Bottleneck size", "type": "log", "tickvals": ticks}
 
 
-def _auc_by_size(study: Study) -> Figure:
-    own, chosen = ("PCA" if study.recipe.network == "pca" else "autoencoder"), study.chosen.point
+def _auc_by_size(run: TrainingRun) -> Figure:
+    own, chosen = ("PCA" if run.recipe.network == "pca" else "autoencoder"), run.chosen.point
     traces = [
-        _curve(own, study.trials, "auc", color=BLUE, width=2.5),
-        _curve(f"{own}, one column", study.trials, "one_column_auc", color=BLUE, dash="dot"),
+        _curve(own, run.trials, "auc", color=BLUE, width=2.5),
+        _curve(f"{own}, one column", run.trials, "one_column_auc", color=BLUE, dash="dot"),
     ]
     if own != "PCA":
         traces += [
-            _curve("PCA", study.pca, "auc", color=GREY),
-            _curve("PCA, one column", study.pca, "one_column_auc", color=GREY, dash="dot"),
+            _curve("PCA", run.pca, "auc", color=GREY),
+            _curve("PCA, one column", run.pca, "one_column_auc", color=GREY, dash="dot"),
         ]
     if chosen.labelled_auc is not None:
-        traces.append(_curve("labelled anomalies", study.trials, "labelled_auc", color=GREEN))
+        traces.append(_curve("labelled anomalies", run.trials, "labelled_auc", color=GREEN))
     ring = {"size": 16, "color": ORANGE, "symbol": "circle-open", "line": {"width": 3}}
     mark = {"x": [chosen.bottleneck], "y": [chosen.auc], "mode": "markers", "marker": ring}
     traces.append({"name": f"chosen: {chosen.bottleneck}", **mark})
-    return figure(traces, _size_axis([*study.trials, *study.pca]), {"title": "AUC"})
+    return figure(traces, _size_axis([*run.trials, *run.pca]), {"title": "AUC"})
 
 
-def _neighbours(study: Study) -> list[tuple[Trial, str]]:
+def _neighbours(run: TrainingRun) -> list[tuple[Trial, str]]:
     """The chosen size, the one before it, and the two ends: more curves would be a tangle."""
-    at = study.trials.index(study.chosen)
-    colours = {0: GREY, len(study.trials) - 1: GREEN, max(at - 1, 0): BLUE, at: ORANGE}
-    return [(study.trials[place], colours[place]) for place in sorted(colours)]
+    at = run.trials.index(run.chosen)
+    colours = {0: GREY, len(run.trials) - 1: GREEN, max(at - 1, 0): BLUE, at: ORANGE}
+    return [(run.trials[place], colours[place]) for place in sorted(colours)]
 
 
-def _name(trial: Trial, study: Study) -> str:
-    return f"size {trial.point.bottleneck}" + " (chosen)" * (trial is study.chosen)
+def _name(trial: Trial, run: TrainingRun) -> str:
+    return f"size {trial.point.bottleneck}" + " (chosen)" * (trial is run.chosen)
 
 
-def _roc_curves(study: Study) -> Figure:
+def _roc_curves(run: TrainingRun) -> Figure:
     def trace(name: str, trial: Trial, **line: object) -> Figure:
         x, y = np.round(trial.roc, 5)
         return {"name": name, "x": x, "y": y, "mode": "lines", "line": line}
 
-    traces = [
-        trace(_name(trial, study), trial, color=colour) for trial, colour in _neighbours(study)
-    ]
-    if study.recipe.network != "pca":
-        best = max(study.pca, key=lambda trial: round(trial.point.auc, 4))
+    traces = [trace(_name(trial, run), trial, color=colour) for trial, colour in _neighbours(run)]
+    if run.recipe.network != "pca":
+        best = max(run.pca, key=lambda trial: round(trial.point.auc, 4))
         traces.append(
             trace(f"PCA, size {best.point.bottleneck}", best, color=INK, dash="dot", width=1)
         )
@@ -116,12 +114,12 @@ def _roc_curves(study: Study) -> Figure:
     return figure(traces, x, {"title": "Permuted rows flagged", "tickformat": ".0%"})
 
 
-def _training_curves(study: Study) -> Figure:
+def _training_curves(run: TrainingRun) -> Figure:
     traces: list[Figure] = []
-    for trial, colour in _neighbours(study):
+    for trial, colour in _neighbours(run):
         assert trial.curves
         shared = {"x": trial.curves.steps, "mode": "lines", "legendgroup": colour}
-        shared["name"] = _name(trial, study)
+        shared["name"] = _name(trial, run)
         dotted = {"color": colour, "dash": "dot", "width": 1}
         traces += [
             {"y": trial.curves.validation, "line": {"color": colour}, **shared},

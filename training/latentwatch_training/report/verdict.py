@@ -7,7 +7,7 @@ import numpy as np
 
 from latentwatch.formats.timestamps import FIRST_UNIX_TIME
 from latentwatch_training.calibration.thresholds import likely_rates
-from latentwatch_training.pipeline import Study
+from latentwatch_training.pipeline import TrainingRun
 
 CHANCE_AUC = 0.6  # under this, permuted rows pass for normal ones
 WEAK_AUC = 0.8
@@ -22,8 +22,8 @@ class Verdict:
     findings: list[str]
 
 
-def give_verdict(study: Study) -> Verdict:
-    manifest, point = study.model.manifest, study.chosen.point
+def give_verdict(run: TrainingRun) -> Verdict:
+    manifest, point = run.model.manifest, run.chosen.point
     sensors, rows = len(manifest.sensors), manifest.calibration_rows + manifest.validation_rows
     poor, cautions = [], []
     if point.auc < CHANCE_AUC:
@@ -38,7 +38,7 @@ def give_verdict(study: Study) -> Verdict:
             f"The sensors are only loosely related (AUC {point.auc:.2f}), so a fault that keeps "
             "every reading in its usual range may pass."
         )
-    needed = max(FEWEST_ROWS, 0 if study.recipe.shape else ROWS_PER_SENSOR * sensors)
+    needed = max(FEWEST_ROWS, 0 if run.recipe.shape else ROWS_PER_SENSOR * sensors)
     if rows < needed:
         poor.append(
             f"There are too few rows: {rows:,} cannot show how {sensors} sensors behave. "
@@ -52,7 +52,7 @@ def give_verdict(study: Study) -> Verdict:
             f"{manifest.false_alarm_rate:g}. The threshold is set higher to allow for that; "
             "more history would sharpen it."
         )
-    findings = [*poor, *cautions, _expected_flags(study), *_observations(study)]
+    findings = [*poor, *cautions, _expected_flags(run), *_observations(run)]
     if poor:
         return Verdict("poor", "This data cannot support a dependable model.", findings)
     if cautions:
@@ -60,19 +60,19 @@ def give_verdict(study: Study) -> Verdict:
     return Verdict("good", "The model is fit for use.", findings)
 
 
-def _expected_flags(study: Study) -> str:
-    manifest = study.model.manifest
+def _expected_flags(run: TrainingRun) -> str:
+    manifest = run.model.manifest
     records, per = 10_000.0, "in 10,000 records"
-    if (period := manifest.conditioning.period) and np.nanmin(study.rows.seconds) > FIRST_UNIX_TIME:
+    if (period := manifest.conditioning.period) and np.nanmin(run.rows.seconds) > FIRST_UNIX_TIME:
         records, per = 86_400 / period, "a day" + " for each asset" * bool(manifest.asset_column)
     rates = likely_rates(manifest.calibration, manifest.false_alarm_rate)
     low, high = (f"{float(f'{rate * records:.2g}'):,g}" for rate in rates)
     return f"While the plant runs as it did, expect from {low} to {high} false flags {per}."
 
 
-def _observations(study: Study) -> list[str]:
-    point, sweep = study.chosen.point, study.model.manifest.sweep
-    size, sensors = point.bottleneck, len(study.model.sensors)
+def _observations(run: TrainingRun) -> list[str]:
+    point, sweep = run.chosen.point, run.model.manifest.sweep
+    size, sensors = point.bottleneck, len(run.model.sensors)
     found = [
         f"With {size} latent variable{'s' * (size > 1)} for {sensors} sensors, it ranks a "
         f"permuted row above a normal one {point.auc:.1%} of the time."
@@ -83,14 +83,14 @@ def _observations(study: Study) -> list[str]:
             found.append("The curve is flat: every size does as well, so the smallest was taken.")
         elif size == sweep[-1].bottleneck:
             found.append("The curve rises to the last size tried: these sensors compress little.")
-    if study.recipe.network != "pca":
-        pca = max((trial.point for trial in study.pca), key=lambda p: round(p.auc, 4))
+    if run.recipe.network != "pca":
+        pca = max((trial.point for trial in run.pca), key=lambda p: round(p.auc, 4))
         found.append(f"PCA's best is {pca.auc:.1%}, with {pca.bottleneck}.")
         if pca.auc > point.auc + FLAT_SPAN:
             found[-1] += " That is higher, so try --network pca."
     if point.labelled_auc is not None:
         found.append(
-            f"On the {study.rows.marked.sum():,} rows labelled as anomalies, the "
+            f"On the {run.rows.marked.sum():,} rows labelled as anomalies, the "
             f"reconstruction error has an AUC of {point.labelled_auc:.3f}."
         )
     return found

@@ -41,7 +41,7 @@ async def read_status(served: One) -> schemas.Status:
         drift=pulse.drift(await _pulses(served, DRIFT_PULSES), model),
         replicas=len(detector.replicas),
         partitions=partitions,
-        partitions_here=served.crew.partitions,
+        partitions_here=served.supervisor.partitions,
         **model.manifest.names(),
         **asdict(await detector.store.totals(partitions)),
     )
@@ -58,9 +58,9 @@ async def read_live_view(served: One) -> dict[str, Any]:
     return pulse.live_view(await _pulses(served, VIEW_PULSES))
 
 
-async def _pulses(served: Served, count: int) -> list[pulse.Pulse]:
+async def _pulses(served: Served, count: int) -> list[pulse.ScoreSummary]:
     store, model = served.detector.store, served.detector.active.model
-    return pulse.read_pulses(
+    return pulse.read_summaries(
         [body for _, body in await store.page(store.keys.pulse, None, count)], model
     )
 
@@ -69,7 +69,7 @@ async def _pulses(served: Served, count: int) -> list[pulse.Pulse]:
 async def check_health(service: Everything) -> schemas.Health:
     """Whether the workers run. Redis being down is no reason to restart the service."""
     for name, served in service.served.items():
-        if not served.crew.healthy:
+        if not served.supervisor.healthy:
             raise HTTPException(503, f"a worker of {name} keeps failing; see the log")
     return schemas.Health()
 
@@ -97,4 +97,4 @@ async def _snapshot(served: Served) -> Snapshot:
         async with asyncio.timeout(PROBE_SECONDS):
             totals = await detector.store.totals(detector.active.settings.partitions)
             drift = pulse.drift(await _pulses(served, DRIFT_PULSES), detector.active.model)
-    return Snapshot(detector, served.meters, len(served.crew.partitions), totals, drift)
+    return Snapshot(detector, served.metrics, len(served.supervisor.partitions), totals, drift)
