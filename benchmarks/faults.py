@@ -18,8 +18,8 @@ import numpy as np
 
 from latentwatch import Model
 from latentwatch.formats import block
+from latentwatch.formats.frame import to_batch
 from latentwatch.simulator import example_faults, simulate
-from latentwatch.tables.frames import to_batch
 from latentwatch_service.storage.private_redis import free_port
 from tests.proxy import Proxy
 from tests.rig import ADMIN, PUMPS, RedisServer, Service, wait_for

@@ -45,7 +45,7 @@ def scoring(url, model, table, body, connections, seconds, runs=3):
 
 def check_flags(model, table, records, flagged):
     """Of a table sent over and over. With history, a repeat would not score as the first did."""
-    if not model.scorer.has_history:
+    if not model.has_history:
         expected = model.score(table).is_anomaly.mean() * records
         np.testing.assert_allclose(flagged, expected, 0.01)
 

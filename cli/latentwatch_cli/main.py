@@ -1,11 +1,15 @@
 """The command line's entry point."""
 
+import ctypes
+import platform
 import sys
 
 import typer
 
 from latentwatch.errors import LatentwatchError
 from latentwatch_cli import demo, inspection, models, remote, score, serve, tables, train
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 app = typer.Typer(
     help="Real-time anomaly scoring for sensor data. Start with `latentwatch demo`.",
@@ -36,11 +40,17 @@ for command in (
 
 
 def main() -> None:
-    # glibc keeps freed memory up to twice the largest block that it has seen freed. After this
-    # one, a batch reuses the last one's pages, where it would fault new ones in.
-    bytes(24 * 2**20)
+    _keep_freed_memory()
     try:
         app()
     except LatentwatchError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse the last batch's pages, where it would unmap them and fault new ones in."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 24 * 2**20)
+        libc.mallopt(M_TRIM_THRESHOLD, 48 * 2**20)

@@ -39,7 +39,7 @@ def score(
     """Score a file: one row out for each row in, in the same order."""
     from latentwatch.incidents.types import read_rules
     from latentwatch.model.model import Model, check_threshold
-    from latentwatch.offline import Watcher, score_files
+    from latentwatch.offline import Observer, score_files
     from latentwatch.tables.reader import Reader
     from latentwatch.tables.writer import check_output, write_file
     from latentwatch_cli import terminal
@@ -47,26 +47,28 @@ def score(
     keep_input(output, model, *data)
     loaded = Model.load(model, device)
     threshold = loaded.threshold if threshold is None else check_threshold(threshold)
-    reader, written = Reader(loaded.manifest, date_order), [output]
+    reader, written, backtest = Reader(loaded.manifest, date_order), [output], None
     with terminal.progress(quiet=True) as advance:
-        watchers: list[Watcher] = [lambda *_: advance("Scoring", reader.done)]
+        observers: list[Observer] = [lambda *_: advance("Scoring", reader.done)]
         if report:
             with train_extra():
                 from latentwatch_training.report.sampling import ReportSample
                 from latentwatch_training.report.scored import write_score_report
             sample = ReportSample()
-            watchers.append(sample.add)
+            observers.append(sample.add)
         if incidents:
             from latentwatch.incidents.backtest import Backtest
+            from latentwatch.incidents.tracker import Tracker
 
             check_output(incidents)
             keep_input(incidents, model, output, *data)
-            backtest = Backtest(loaded, threshold, read_rules(rule_values(rule)))
-            watchers.append(backtest.add)
-        summary = score_files(loaded, reader, data, output, threshold, tag_column or [], watchers)
+            backtest = Backtest(Tracker(loaded, threshold, read_rules(rule_values(rule))))
+        summary = score_files(
+            loaded, reader, data, output, threshold, tag_column or [], backtest, observers
+        )
     reader.notices.log()
     terminal.show_gaps(summary.rejected, summary.first_rejected, summary.missing)
-    if incidents:
+    if incidents and backtest:
         table, sentence = backtest.finish()
         write_file(table, incidents)
         written.append(incidents)

@@ -22,7 +22,7 @@ def sessions(
     date_order: DateOrder = None,
 ) -> None:
     """Reduce a log of sessions to four features for each asset and day."""
-    from latentwatch.model.manifest import Columns
+    from latentwatch.columns import Columns
     from latentwatch.sessions import daily_features
     from latentwatch.tables.reader import Reader
     from latentwatch.tables.writer import check_output, write_file

@@ -11,13 +11,14 @@ from latentwatch.errors import LatentwatchError
 
 if TYPE_CHECKING:
     from latentwatch.client.client import Client
-    from latentwatch.model.model import Model, Scores
+    from latentwatch.model.model import Model
+    from latentwatch.model.scores import Scores
     from latentwatch.model.state import History
 
 __all__ = ["Client", "History", "LatentwatchError", "Model", "Scores"]
 
 _MODULES = {"Client": "client.client", "History": "model.state"}
-_MODULES |= {"Model": "model.model", "Scores": "model.model"}
+_MODULES |= {"Model": "model.model", "Scores": "model.scores"}
 
 
 def __getattr__(name: str) -> object:

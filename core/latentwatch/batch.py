@@ -4,35 +4,28 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Annotated, Self, cast
+from typing import Self, cast
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from latentwatch.columns import Columns
 from latentwatch.errors import listing
-from latentwatch.model.manifest import Columns
-
-MAX_NAME_LENGTH = 256
-# Text that stands for a reading, in lower case.
-WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
-    ("", "null", "none", "na", "n/a", "#n/a", "bad", "?", "-", "--", "---"), math.nan
-)
-# A number with a comma that cannot be a thousands separator, as that of 1,234 can.
-DECIMAL_COMMA = r"^[+-]?(\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d{3})$"
 
 Floats = NDArray[np.float64]
-Scalar = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)] | int | float | bool | None
+Ints = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+Scalar = str | int | float | bool | None
 
 
-@dataclass(slots=True)  # not frozen, which would slow a lone record by a tenth
+@dataclass(slots=True)
 class Batch:
     """NaN is a missing reading. A rejected record keeps its row, so indices match the input."""
 
     values: Floats  # (records, sensors), in the model's order
     meta: Mapping[str, Sequence[Scalar]]  # asset, time, id and tags: one value a record
     rejected: Mapping[int, str] = field(default_factory=dict)  # row -> reason
-    is_complete: bool = False  # known to hold no NaN, which spares a look
+    is_complete: bool = False  # known to hold no NaN
 
     def __len__(self) -> int:
         return len(self.values)
@@ -41,36 +34,42 @@ class Batch:
     def concatenate(cls, batches: Sequence[Self]) -> Self:
         if len(batches) == 1:
             return batches[0]
-        meta: dict[str, list[Scalar]] = {key: [] for key in batches[0].meta}
+        meta: dict[str, list[Scalar]] = {role: [] for role in batches[0].meta}
         rejected, start = dict[int, str](), 0
         for batch in batches:
-            for key, column in meta.items():
-                column += batch.meta[key]
+            for role, column in meta.items():
+                column += batch.meta[role]
             rejected |= {start + row: reason for row, reason in batch.rejected.items()}
             start += len(batch)
         values = np.concatenate([batch.values for batch in batches])
         return cls(values, meta, rejected, all(batch.is_complete for batch in batches))
 
+    @classmethod
+    def rejection(cls, columns: Columns, reason: str) -> Self:
+        """One rejected row, which stands for input that could not be decoded."""
+        values = np.full((1, len(columns.sensors)), np.nan)
+        return cls(values, dict.fromkeys(columns.meta, (None,)), {0: reason})
+
     def slice(self, start: int, stop: int) -> "Batch":
         rows = range(start, min(stop, len(self))) if self.rejected else ()
         return Batch(
             self.values[start:stop],
-            {key: column[start:stop] for key, column in self.meta.items()},
+            {role: column[start:stop] for role, column in self.meta.items()},
             {row - start: self.rejected[row] for row in rows if row in self.rejected},
         )
 
     def take(self, rows: Sequence[int]) -> "Batch":
-        """The given rows, which must all be usable."""
-        meta = {key: [column[row] for row in rows] for key, column in self.meta.items()}
+        """The given rows, none of which may be rejected."""
+        meta = {role: [column[row] for row in rows] for role, column in self.meta.items()}
         return Batch(self.values[list(rows)], meta)
 
     def assets(self) -> list[str]:
         return asset_names(self.meta.get("asset"), len(self))
 
     def missing(self, sensors: Sequence[str]) -> dict[int, list[str]]:
-        """The sensors that each usable record lacks, for those that lack any."""
+        """The missing sensors of each usable record that has any."""
         found: dict[int, list[str]] = {}
-        if not self.is_complete and _has_gaps(self.values):
+        if not self.is_complete and _has_nan(self.values):
             rows, places = np.nonzero(np.isnan(self.values))
             for row, place in zip(rows.tolist(), places.tolist(), strict=True):
                 if row not in self.rejected:
@@ -84,7 +83,7 @@ class Batch:
 
 
 def asset_names(assets: Sequence[Scalar] | None, records: int) -> list[str]:
-    """As text, so that 7 and "7" are one asset. Records with none count as one asset too."""
+    """Assets as text, so that 7 and "7" are one. Records with no asset share the name ""."""
     if not assets or (assets[0] is None and assets.count(None) == records):
         return [""] * records
     if set(map(type, assets)) == {str}:
@@ -98,10 +97,10 @@ def validated(
     columns: Columns,
     rejected: Mapping[int, str] = {},
 ) -> Batch:
-    """Blank the numbers that mean "missing", and reject the records that hold too little."""
+    """Turn `missing_values` into NaN, and reject records with under half of the sensors."""
     if columns.missing_values:
         values = np.where(np.isin(values, columns.missing_values), np.nan, values)
-    if not _has_gaps(values):
+    if not _has_nan(values):
         return Batch(values, meta, rejected, is_complete=True)
     width, gaps = values.shape[1], np.isnan(values)
     needed = max(2, math.ceil(width / 2))
@@ -114,5 +113,5 @@ def validated(
     return Batch(values, meta, {**rejected, **reasons})
 
 
-def _has_gaps(values: Floats) -> bool:
+def _has_nan(values: Floats) -> bool:
     return values.size > 0 and math.isnan(values.min())

@@ -8,13 +8,15 @@ from pathlib import Path
 
 import polars as pl
 
-from latentwatch.model.model import Model, Scores
-from latentwatch.model.state import History
-from latentwatch.tables.frames import meta_columns, require_columns
+from latentwatch.formats import frame
+from latentwatch.incidents.backtest import Backtest
+from latentwatch.model.model import Model
+from latentwatch.model.scores import Scores
+from latentwatch.pipeline import Pipeline
 from latentwatch.tables.reader import Reader
 from latentwatch.tables.writer import TableWriter
 
-Watcher = Callable[[Scores, dict[str, pl.Series]], None]  # hears each piece, with its meta columns
+Observer = Callable[[Scores, dict[str, pl.Series]], None]  # gets each piece, with its meta columns
 
 
 @dataclass
@@ -40,22 +42,29 @@ def score_files(
     reader: Reader,
     paths: Sequence[Path],
     output: Path,
-    threshold: float | None,
+    threshold: float,
     tags: Sequence[str],
-    watchers: Sequence[Watcher],
+    backtest: Backtest | None,
+    observers: Sequence[Observer],
 ) -> Summary:
-    summary, history = Summary(), History()
+    summary, columns = Summary(), model.manifest
+    pipeline = Pipeline(model, threshold, backtest.tracker if backtest else None)
     with TableWriter(output) as writer:
         for piece in reader.pieces(paths):
-            require_columns(piece, tags)
-            meta = meta_columns(piece, model.manifest) | {tag: piece[tag] for tag in tags}
-            scores = model.score(piece, threshold, history)
+            frame.require_columns(piece, tags)
+            meta = frame.meta_columns(piece, columns) | {tag: piece[tag] for tag in tags}
+            batch = frame.to_batch(piece, columns, ["asset"])
+            seconds = frame.seconds(piece, columns)
+            arrivals = backtest.advance_clock(seconds) if backtest else seconds
+            scores, incidents = pipeline.run(batch, seconds, arrivals)
+            if backtest:
+                backtest.incidents += incidents
             results = scores.to_polars()
             carried = {
                 column.name: column for column in meta.values() if column.name not in results
             }
             writer.add(pl.DataFrame([*carried.values(), *results]))
             summary.add(scores)
-            for watcher in watchers:
-                watcher(scores, meta)
+            for observe in observers:
+                observe(scores, meta)
     return summary

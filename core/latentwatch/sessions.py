@@ -1,19 +1,21 @@
 """Reduce a log of sessions to four features for each asset and day (Aureli and others, 2021)."""
 
 import logging
+import reprlib
 from collections.abc import Sequence
 
 import polars as pl
 
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.formats.dates import read_clock
-from latentwatch.tables.frames import as_table, require_columns
+from latentwatch.formats.frame import require_columns
+from latentwatch.formats.series import as_seconds, as_times, from_seconds, parse_dates
+from latentwatch.tables.roles import SESSION_FEATURES
+from latentwatch.tables.sources import as_table
 
 log = logging.getLogger("latentwatch")
 
 DAY = 86_400_000_000  # microseconds
 LONGEST_DAYS = 3660  # a longer session is a placeholder for one that has not ended
-FEATURES = ("total_seconds", "offline_seconds", "sessions", "gap_variation")
 
 
 def daily_features(
@@ -32,18 +34,44 @@ def daily_features(
     """
     table, keep = as_table(data), list(dict.fromkeys(keep))
     require_columns(table, (asset_column, start_column, end_column, *keep))
-    if taken := [name for name in keep if name in ("time", "asset", *FEATURES)]:
+    if taken := [name for name in keep if name in ("time", "asset", *SESSION_FEATURES)]:
         raise LatentwatchError(f"the output has its own column {listing(taken)}; rename the log's")
     sessions = pl.DataFrame(
         {
             "asset": table[asset_column],
-            "start": read_clock(table[start_column], time_zone),
-            "end": read_clock(table[end_column], time_zone),
+            "start": _local_times(table[start_column], time_zone),
+            "end": _local_times(table[end_column], time_zone),
         }
     ).with_row_index("row")
     days = _features(_split_at_midnight(_usable(sessions)))
     kept = [table[name].gather(days["row"]) for name in keep]
     return days.drop("row").hstack(kept)
+
+
+def _local_times(column: pl.Series, time_zone: str | None) -> pl.Series:
+    """Datetimes in a zone. Numbers are Unix times, and times with no offset are taken as local."""
+    times = as_times(column)
+    if times is None:
+        text = column.cast(pl.String)
+        row = (parse_dates(text, None).is_null() & text.is_not_null()).arg_max() or 0
+        raise LatentwatchError(
+            f"{column.name!r} holds {reprlib.repr(text[row])} in data row {row + 1:,}; "
+            "write times as ISO 8601 (2026-01-31 08:00:00) or as Unix time"
+        )
+    if times.dtype.is_numeric():
+        times = from_seconds(pl.Series(as_seconds(times)))
+    zone = getattr(times.dtype, "time_zone", None)
+    times = times.cast(pl.Datetime("us", zone))
+    if not time_zone:
+        return times
+    try:
+        if zone:
+            return times.dt.convert_time_zone(time_zone)
+        return times.dt.replace_time_zone(time_zone, ambiguous="earliest", non_existent="null")
+    except pl.exceptions.PolarsError:
+        raise LatentwatchError(
+            f"{time_zone!r} is no time zone; give one such as Europe/Rome"
+        ) from None
 
 
 def _usable(sessions: pl.DataFrame) -> pl.DataFrame:

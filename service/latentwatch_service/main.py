@@ -20,11 +20,9 @@ from latentwatch.streams import connect
 from latentwatch_service import secret_files
 from latentwatch_service.api.app import create_app
 from latentwatch_service.api.auth import Authenticator
-from latentwatch_service.api.front import Front
-from latentwatch_service.api.shortcut import ShortcutProtocol
 from latentwatch_service.config import Config
 from latentwatch_service.outputs.webhook import Webhook
-from latentwatch_service.service import running
+from latentwatch_service.startup import running
 
 log = logging.getLogger("latentwatch")
 
@@ -55,12 +53,12 @@ async def _run(
     authenticator: Authenticator,
     listener: socket.socket,
 ) -> None:
-    async with running(config, models, url, replica, _webhook(config)) as service:
+    async with running(config, models, url, replica, _webhook(config)) as supervisors:
         server = uvicorn.Server(
             uvicorn.Config(
-                Front(service, authenticator, create_app(service)),
+                create_app(supervisors, authenticator),
                 interface="asgi3",
-                http=ShortcutProtocol,
+                http="httptools",
                 lifespan="off",
                 ws="none",
                 log_config=None,

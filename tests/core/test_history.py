@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentwatch import History
-from latentwatch.formats.timestamps import to_seconds
 from latentwatch.simulator import simulate
 from latentwatch_training import train
 from tests.rig import Service
@@ -52,7 +51,7 @@ def test_batching_interleaving_and_interruption_change_no_score(everything, seed
     plant = plant.with_columns(turn=turns).sort(pl.col("turn").cum_sum().over("asset"))
     saved, scores = History().to_bytes(), []
     for rows in np.split(np.arange(len(plant)), sorted(cuts)):
-        history = History.from_bytes(saved)
+        (history := History()).load(saved)
         scores.append(everything.score(plant[rows], history=history).score)
         saved = history.to_bytes()
     np.testing.assert_allclose(np.concatenate(scores), expected[plant["index"]], 1e-4)
@@ -107,24 +106,12 @@ def test_records_with_no_history_keep_the_false_alarm_rate(model):
 
 
 def test_assets_past_the_limit_are_scored_with_no_history(model, monkeypatch):
-    monkeypatch.setattr(model.scorer, "max_assets", 1)
+    monkeypatch.setattr(model.aligner, "max_assets", 1)
     plant, history = simulate(50, pumps=2), History()
     scores = model.score(plant, history=history).score
     assert history.assets == ["pump-1"]
     alone = [model.score(plant[row]).score[0] for row in range(1, 100, 2)]
     np.testing.assert_allclose(scores[1::2], alone, 1e-5)
-
-
-def test_times_are_read_in_any_usual_form():
-    forms = [
-        "2026-01-01T00:00:00Z",
-        "2026-01-01 01:00+01:00",
-        "2026-01-01",
-        1767225600,
-        "1767225600000",
-    ]
-    assert to_seconds(forms).tolist() == [1767225600] * 5
-    assert np.isnan(to_seconds([None, "soon", 10**400, "inf"])).all()
 
 
 @pytest.mark.parametrize(

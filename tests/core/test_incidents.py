@@ -5,9 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentwatch import History
-from latentwatch.incidents import Rules, Tracker
+from latentwatch.formats.frame import seconds, to_batch
+from latentwatch.incidents.tracker import Tracker
+from latentwatch.incidents.types import Rules
+from latentwatch.pipeline import Pipeline
 from latentwatch.simulator import Fault, simulate
-from latentwatch.tables.frames import seconds
 from tests.records import SENSORS
 from tests.rig import PUMPS, run
 
@@ -21,17 +23,15 @@ def pushed(table, sensor, by, first, last):
 
 def track(model, table, cuts=(), **rules):
     """Through a fresh tracker for each piece, as if the worker had died in between."""
-    history, saved, entries = History(), [], []
+    history, saved, entries = History(), None, []
     for rows in np.split(np.arange(len(table)), sorted(cuts)):
-        tracker, times = (
-            Tracker(model, model.threshold, Rules(**rules), *saved),
-            seconds(table[rows], model.manifest),
-        )
-        scores = model.score(table[rows], history=history).with_assets(
-            table[rows]["asset"].to_list()
-        )
-        entries += tracker.update(scores, scores.flagged_sensors(), times, times)
-        saved = [tracker.to_bytes()]
+        tracker = Tracker(model, model.threshold, Rules(**rules))
+        if saved:
+            tracker.load(saved)
+        batch = to_batch(table[rows], model.manifest, ["asset"])
+        times = seconds(table[rows], model.manifest)
+        entries += Pipeline(model, model.threshold, tracker, history).run(batch, times, times)[1]
+        saved = tracker.to_bytes()
     return entries
 
 

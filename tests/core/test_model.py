@@ -119,7 +119,7 @@ def test_scoring_and_serving_need_no_torch_and_send_no_telemetry():
 import os, sys
 os.environ.pop("ORT_DISABLE_TELEMETRY")
 sys.modules["torch"] = sys.modules["onnx"] = None
-import numpy, latentwatch_service.server, latentwatch_cli.main
+import numpy, latentwatch_service.main, latentwatch_cli.main
 from latentwatch import Model
 scores = Model.load({str(PUMPS)!r}).score(numpy.ones((2, 6)))
 print(len(scores), os.environ["ORT_DISABLE_TELEMETRY"])

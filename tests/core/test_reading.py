@@ -8,9 +8,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from latentwatch import LatentwatchError
-from latentwatch.model.manifest import Columns
+from latentwatch.columns import Columns
+from latentwatch.formats.frame import readings, seconds
 from latentwatch.tables import text
-from latentwatch.tables.frames import readings, seconds
 from latentwatch.tables.reader import Reader
 from latentwatch.tables.roles import survey
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latentwatch import LatentwatchError
-from latentwatch.sessions import FEATURES, daily_features
+from latentwatch.sessions import daily_features
+from latentwatch.tables.roles import SESSION_FEATURES
 
 MIDNIGHT = datetime(2026, 3, 1)
 
@@ -18,7 +19,7 @@ def log(*spans):
 
 
 def features(table, **options):
-    return daily_features(table, **options).select(FEATURES).rows()
+    return daily_features(table, **options).select(SESSION_FEATURES).rows()
 
 
 def test_the_papers_example_of_gaps_gives_1_4():

@@ -1,4 +1,4 @@
-"""Requests that repeat on one connection take a shortcut, and must be answered like any other."""
+"""Requests as they come on the wire: repeated, split and pipelined."""
 
 import json
 import signal
@@ -52,7 +52,7 @@ def test_repeated_split_and_pipelined_requests_get_the_answers_of_a_new_connecti
     service.drained()
 
 
-def test_the_guard_sees_every_head_that_differs(service):
+def test_every_request_of_a_connection_is_authenticated(service):
     own, foreign = (request("/v1/score", FAULTY, x) for x in ("", "Origin: http://example.com\r\n"))
     with connected(service) as (send, reply):
         for one, status in [(own, 200), (own, 200), (foreign, 403), (foreign, 403)] * 2:

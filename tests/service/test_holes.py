@@ -11,10 +11,10 @@ from redis import ResponseError
 
 from latentwatch_service.detector.detector import Detector
 from latentwatch_service.storage import connection
-from latentwatch_service.storage.store import Output, Store
-from latentwatch_service.worker.entries import read_entries
-from latentwatch_service.worker.events import judge
-from latentwatch_service.worker.pipeline import Memory
+from latentwatch_service.storage.partition import Partition
+from latentwatch_service.storage.store import Store
+from latentwatch_service.worker.checkpoint import restore
+from latentwatch_service.worker.step import Step
 from tests.proxy import Proxy
 from tests.records import FAULTY, HEALTHY, numbered
 from tests.rig import RedisServer, Service, bodies, wait_for
@@ -24,22 +24,19 @@ class Hand:
     """A worker whose steps the test takes one at a time."""
 
     def __init__(self, detector):
-        self.detector, self.store, self.keys = detector, detector.store, detector.store.keys
+        self.detector, self.keys = detector, detector.store.keys
+        self.partition = Partition(detector.store, 0)
 
     async def read(self):
-        cursors, self.active = await self.store.claim(0), self.detector.active
-        self.memory = await Memory.recall(self.detector, self.active, 0, cursors)
-        entries = await self.store.read(0, cursors.scored, 10)
-        self.entry_batch = read_entries(entries, self.active.reader, 0, cursors.scored)
+        self.claim = await self.partition.claim()
+        self.pipeline = await restore(self.detector, self.partition, self.claim)
+        self.entries = await self.partition.read(self.claim.cursor, 10, wait=False)
+        await self.pipeline.apply_control(self.entries, self.detector)
 
     async def commit(self):
-        found = self.memory.take_in(self.entry_batch)
-        verdicts = judge(self.entry_batch, found.scores, found.tops)
-        output = Output(1, found.comparison, *verdicts, [], [], [], self.memory.checkpoint(True))
-        commit = await self.store.commit(
-            self.entry_batch, output, self.active.settings.revision, 2**20
-        )
-        return commit.outcome
+        entry_batch, _, output = Step(self.pipeline, 0, self.detector.metrics).run(self.entries)
+        span, settings = entry_batch.span(self.claim.cursor), self.pipeline.loaded.settings
+        return (await self.partition.commit(span, output, settings)).outcome
 
 
 @pytest.fixture
@@ -47,9 +44,11 @@ def hands(redis, name, model):
     @asynccontextmanager
     async def two():
         async with connection.connect(redis.url) as client:
-            pair = [Hand(Detector(name, model, Store(client, name, who))) for who in "ab"]
+            pair = [
+                Hand(Detector(name, model, Store(client, name, who, 10**6, 2**20))) for who in "ab"
+            ]
             for hand in pair:
-                await hand.detector.enrol(None)
+                await hand.detector.register(None)
             redis.client.xadd(pair[0].keys.records(0), FAULTY)
             yield pair
 
@@ -65,13 +64,13 @@ def test_a_commit_counts_once_and_a_deposed_worker_commits_nothing(hands, redis)
     @hands
     async def _(a, b):
         await a.read()
-        assert await b.store.claim(0) is None
+        assert await b.partition.claim() is None
         redis.client.delete(a.keys.lease(0))
         await b.read()
-        assert await a.commit() == "deposed"
-        assert [await b.commit(), await b.commit()] == ["committed", "moved"]
-        await b.store.release(0)
-        assert await a.commit() == "moved"
+        assert await a.commit() == "lease lost"
+        assert [await b.commit(), await b.commit()] == ["committed", "cursor moved"]
+        await b.partition.release()
+        assert await a.commit() == "cursor moved"
         assert redis.client.xlen(a.keys.anomalies) == 1
 
 
@@ -93,19 +92,47 @@ def test_a_failover_that_rewinds_the_cursor_but_keeps_the_lease_trims_nothing(ha
         await a.read()
         for key, content in before.items():
             redis.client.restore(key, 0, content, replace=True)
-        assert await a.commit() == "moved"
+        assert await a.commit() == "cursor moved"
         assert redis.client.xlen(a.keys.records(0)) == 1
+
+
+def test_a_worker_that_misses_a_control_message_commits_nothing(hands, redis):
+    @hands
+    async def _(a, b):
+        await a.read()
+        await b.detector.change(lambda settings: settings.with_threshold(2), "test")
+        [(message, _)] = redis.client.xrevrange(a.keys.records(0), count=1)
+        redis.client.xdel(a.keys.records(0), message)
+        assert await a.commit() == "settings missed"
+        await a.detector.refresh()
+        await a.read()
+        assert await a.commit() == "committed"
+        assert [event["threshold"] for event in bodies(redis, a.keys.anomalies)] == [2]
 
 
 def test_a_revision_does_not_repeat_after_a_failover(hands, redis):
     @hands
     async def _(a, b):
-        before = redis.client.dump(a.keys.state)
+        before = {key: redis.client.dump(key) for key in (a.keys.state, a.keys.records(0))}
         await a.detector.change(lambda settings: settings.with_threshold(1), "test")
-        await a.read()
-        redis.client.restore(a.keys.state, 0, before, replace=True)
+        for key, content in before.items():
+            redis.client.restore(key, 0, content, replace=True)
         await b.detector.change(lambda settings: settings.with_threshold(2), "test")
-        assert await a.commit() == "resettled"
+        redis.client.hdel(a.keys.state, "settings_entry:0")
+        await a.read()
+        assert a.pipeline.loaded.threshold == 1
+        assert await a.commit() == "settings missed"
+
+
+def test_settings_reach_the_worker_in_order_with_the_records(redis, name):
+    with Service(redis, name=name) as service:
+        redis.client.set(service.key("lease:0"), "someone else")
+        for threshold in (1, 2, 3):
+            service.client.set_threshold(threshold)
+            service.client.send(FAULTY)
+        redis.client.delete(service.key("lease:0"))
+        service.drained()
+        assert [event["threshold"] for event in service.client.events()] == [1, 2, 3]
 
 
 def test_a_commit_that_would_fail_halfway_writes_nothing(hands, redis):

@@ -24,7 +24,7 @@ def test_score_agrees_with_the_library_and_stores_nothing(service, model):
 
 
 def test_score_has_null_at_a_rejected_index(service):
-    reply = service.post("/v1/score", [HEALTHY, HEALTHY | {"flow": "?!"}, FAULTY]).json()
+    reply = service.post("/v1/score", [HEALTHY, {"flow": "?!"}, FAULTY]).json()
     assert reply["is_anomaly"] == [False, None, True]
     assert reply["score"][1] is reply["reconstruction_error"][1] is None
     assert [item["index"] for item in reply["rejected"]] == [1]
@@ -74,7 +74,7 @@ def test_a_flagged_record_becomes_an_event_that_names_the_sensor(service, redis,
 
 def test_one_bad_record_among_a_thousand_fails_alone(service):
     records = numbered(FAULTY, 1000)
-    records[500] = FAULTY | {"flow": "oops"}
+    records[500] = FAULTY | {"asset": ["oops"]}
     before = service.metric("records_rejected_total")
     reply = service.post("/v1/records", records)
     assert (reply.status_code, reply.json()["accepted"]) == (202, 999)

@@ -27,7 +27,8 @@ def test_pairs_bodies_and_blocks_are_scored_alike_and_in_order(service, redis):
 @pytest.mark.parametrize(
     ("fields", "reason", "original"),
     [
-        (HEALTHY | {"flow": "oops"}, "'flow' holds 'oops'", '"flow": "oops"'),
+        (HEALTHY | {"id": "x" * 257}, "at most 256 characters", '"id": "xxx'),
+        ({"body": b"\x00LWS{"}, "control message is damaged", "LWS{"),
         ({"speed": "1"}, "no value for 'flow'", '{"speed": "1"}'),
         ({"body": "{nonsense"}, "not JSON", "{nonsense"),
         ({"body": b"\xff\xfe"}, "not JSON", r"\xff\xfe"),

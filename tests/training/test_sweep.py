@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latentwatch.model.manifest import SweepPoint
-from latentwatch.tables.frames import as_table
+from latentwatch.tables.sources import as_table
 from latentwatch_training import Recipe
 from latentwatch_training.calibration.thresholds import calibrate
 from latentwatch_training.data.blocks import make_blocks

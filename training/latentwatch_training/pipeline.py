@@ -10,11 +10,10 @@ import numpy as np
 import onnx
 import torch
 
-from latentwatch.batch import Batch, Floats
+from latentwatch.batch import Batch, Floats, Ints, Mask
 from latentwatch.errors import LatentwatchError
 from latentwatch.model.manifest import Blend, Calibration, Conditioning, Manifest
 from latentwatch.model.model import Model
-from latentwatch.model.state import Ints, Mask
 from latentwatch_training import export
 from latentwatch_training.calibration.blending import (
     first_blend,

@@ -8,8 +8,9 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
+from latentwatch.columns import Columns, DateOrder
 from latentwatch.errors import LatentwatchError
-from latentwatch.model.manifest import Columns, DateOrder, check_rate
+from latentwatch.model.manifest import check_rate
 from latentwatch.model.runtime import DeviceChoice
 
 MAX_WIDTH = 4096

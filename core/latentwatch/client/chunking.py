@@ -1,4 +1,4 @@
-"""Cut what a sender holds into parcels that each fit one request."""
+"""Cut a sender's records into chunks that each fit one request."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 
 from latentwatch.batch import Batch
+from latentwatch.columns import Columns
 from latentwatch.formats import block
-from latentwatch.formats.records import RecordReader
-from latentwatch.model.manifest import Columns
+from latentwatch.formats.json import JsonReader
+from latentwatch.formats.records import combine
 
 JSON_RECORDS = 1000  # in one request
 JSON_VALUES = 100_000
@@ -26,16 +27,19 @@ def chunks(
     if isinstance(records, Sequence) and all(isinstance(x, Mapping) for x in records):
         widest = max(map(len, records), default=1)
         most = max(1, min(JSON_RECORDS, JSON_VALUES // max(widest, 1)))
-        reader = RecordReader(ask_columns()) if as_batches else None
-        for start in range(0, len(records), most):
-            body = as_json(list(records[start : start + most]))
-            yield (reader.read(body), reader.columns) if reader else body
+        parts = (list(records[start : start + most]) for start in range(0, len(records), most))
+        if not as_batches:
+            yield from map(as_json, parts)
+            return
+        reader = JsonReader(columns := ask_columns())
+        yield from ((combine([reader.read(as_json(x))], columns), columns) for x in parts)
         return
-    from latentwatch.tables import frames  # a sender of dicts never pays for polars
+    from latentwatch.formats.frame import to_batch  # polars loads only when it is needed
+    from latentwatch.tables.sources import pieces
 
     columns = ask_columns()
-    for table in frames.pieces(records, columns):
-        for batch in block.split(frames.to_batch(table, columns, columns.meta)):
+    for table in pieces(records, columns):
+        for batch in block.split(to_batch(table, columns, columns.meta)):
             yield batch, columns
 
 

@@ -13,10 +13,10 @@ import msgspec
 from latentwatch.client.buffer import SendBuffer
 from latentwatch.client.chunking import Chunk, as_json, chunks
 from latentwatch.client.http import HttpTransport, Json
+from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats import block
 from latentwatch.local import REDIS_URL, data_folder
-from latentwatch.model.manifest import Columns
 
 if TYPE_CHECKING:
     from latentwatch.client.redis import RedisTransport
@@ -196,6 +196,8 @@ class Client:
         body = part if isinstance(part, bytes) else block.encode(part[0], part[1].sensors)
         reply = self._transport.request("POST", "/v1/records", body)
         rejected = {item["index"]: item["reason"] for item in reply["rejected"]}
+        if isinstance(part, tuple):  # the service saw only blanks in the rows rejected here
+            rejected |= part[0].rejected
         missing = {item["index"]: item["sensors"] for item in reply.get("missing", ())}
         return reply["accepted"], rejected, missing
 

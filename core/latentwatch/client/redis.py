@@ -11,11 +11,12 @@ import redis
 
 from latentwatch.batch import Batch
 from latentwatch.client.retry import TransientError, retry
+from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
-from latentwatch.model.manifest import Columns
-from latentwatch.streams.append import MAX_BACKLOG, Idempotency, append_call
-from latentwatch.streams.connect import REDIS_ERRORS, address, make_clients, script
+from latentwatch.streams.append import MAX_BACKLOG, Idempotency, Receipt, append_call
+from latentwatch.streams.connect import REDIS_ERRORS, address, make_clients
 from latentwatch.streams.keys import Keys
+from latentwatch.streams.scripts import read_reply, source
 
 Result = TypeVar("Result")
 
@@ -33,7 +34,7 @@ class RedisTransport:
             self._redis.exists(self.keys.state)
         except REDIS_ERRORS as error:
             raise LatentwatchError(self._trouble(error)) from None
-        self._append = self._redis.register_script(script("latentwatch.streams", "append"))
+        self._append = self._redis.register_script(source("latentwatch.streams", "append"))
         self._partitions = 1
 
     def close(self) -> None:
@@ -55,17 +56,12 @@ class RedisTransport:
             call = append_call(
                 batch, columns.sensors, self.keys, self._partitions, MAX_BACKLOG, once
             )
-            outcome, paused_by = self._append(*call)
-            if outcome == b"repartitioned":
+            receipt = read_reply(self._append(*call), Receipt)
+            if receipt.outcome == "repartitioned":
                 self._partitions = int(self._redis.hget(self.keys.state, "partitions") or 1)
                 attempt()
-            elif outcome == b"full":
-                cause = (
-                    f"; scoring waits for consumer group {paused_by.decode()!r}"
-                    if paused_by
-                    else ""
-                )
-                raise TransientError(f"the backlog is full{cause}")
+            elif receipt.outcome == "full":
+                raise TransientError(f"the backlog is full: {receipt.why_full}")
 
         self._retry(attempt)
 

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
-from latentwatch.batch import Batch, Floats, Scalar, validated
+from latentwatch.batch import Batch, Floats, Scalar
+from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
-from latentwatch.model.manifest import Columns
+from latentwatch.formats.records import layout_of
 
 MAGIC = b"\x00LW1"  # No JSON starts with a zero byte. The digit is the format version.
 MAX_RECORDS = 2048
@@ -40,20 +41,22 @@ def encode(batch: Batch, sensors: Sequence[str]) -> bytes:
     header = msgspec.json.encode({"sensors": sensors, "meta": meta})
     header += b" " * (-len(header) % 8)  # keeps the readings aligned
     values = np.ascontiguousarray(batch.values, "<f8")
+    if batch.rejected:  # blank, so that the reader rejects these rows too
+        values = values.copy()
+        values[list(batch.rejected)] = np.nan
     return b"".join((MAGIC, len(header).to_bytes(4, "little"), header, values.data))
 
 
 def decode(content: bytes, columns: Columns) -> Batch:
     """Read a block for a model, which need not be the model that it was written for."""
     sensors, values, meta = unpack(content)
-    if sensors != columns.sensors:
-        places = {name: place for place, name in enumerate(sensors)}
-        written, values = values, np.full((len(values), len(columns.sensors)), np.nan)
-        for place, name in enumerate(columns.sensors):
-            if name in places:
-                values[:, place] = written[:, places[name]]
-    meta = {key: meta.get(key) or [None] * len(values) for key in columns.meta}
-    return validated(values, meta, columns)
+    places = {key: place for place, key in enumerate(sensors) if key not in meta}
+    layout = layout_of(columns, (*places, *meta))
+    if layout.reading_keys != list(sensors):
+        values = np.column_stack([values, np.full(len(values), np.nan)])
+        values = values[:, [places.get(key, -1) for key in layout.reading_keys]]
+    blank = [None] * len(values)
+    return layout.batch(values, {key: meta.get(key, blank) for key in layout.meta_keys})
 
 
 def unpack(content: bytes) -> tuple[tuple[str, ...], Floats, dict[str, list[Scalar]]]:

@@ -1,31 +1,51 @@
-"""Read a column's cells as numbers or as text."""
+"""The rule for numbers and status words. A value that is no number is a missing reading."""
 
-import numpy as np
-import polars as pl
+import math
+import re
 
-from latentwatch.batch import DECIMAL_COMMA, WORDS
+# What loggers write for no reading. Any other text is missing too, but may also be a header.
+STATUS_WORDS = {"", "nan", "nat", "null", "none", "na", "n/a", "#n/a", "bad", "?", "-", "--", "---"}
 
-_TRUTHS = {word: str(value) for word, value in WORDS.items() if not np.isnan(value)}
-
-
-def numbers(column: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """A column as floats, and which of its cells hold text. Those and blanks are NaN."""
-    if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
-        text = pl.repeat(False, len(column), eager=True)
-        return column.cast(pl.Float64).fill_null(np.nan), text
-    column = as_text(column)
-    values = column.cast(pl.Float64, strict=False)
-    if values.null_count() > column.null_count():
-        column = column.str.strip_chars().str.to_lowercase().replace(_TRUTHS | {"": None})
-        column = column.str.replace("\N{MINUS SIGN}", "-")
-        if column.str.contains(DECIMAL_COMMA).any():
-            column = column.str.replace(r"^([+-]?\d+),(\d+)$", "${1}.${2}")
-        values = column.cast(pl.Float64, strict=False)
-    return values.fill_null(np.nan), values.is_null() & column.is_not_null()
+_BOOLEANS = {"true": 1.0, "false": 0.0}
+_GROUP_MARKS = "' \xa0\u202f"
+_WITH_MARK = {
+    decimal: re.compile(
+        rf"[+-]?(\d+|[1-9]\d{{0,2}}([{group}{_GROUP_MARKS}]\d{{3}})+|(?=\{decimal}\d))"
+        rf"(\{decimal}\d*)?(e[+-]?\d+)?"
+    ).fullmatch
+    for decimal, group in (".,", ",.")
+}
+_TO_PLAIN = {
+    decimal: str.maketrans(decimal, ".", group + _GROUP_MARKS) for decimal, group in (".,", ",.")
+}
 
 
-def as_text(column: pl.Series) -> pl.Series:
-    if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Duration):
-        cells = [None if cell is None else str(cell) for cell in column.to_list()]
-        return pl.Series(column.name, cells, pl.String)
-    return column.cast(pl.String)
+def read_number(value: object) -> float:
+    """A decoded JSON value as a reading: NaN unless it is, or spells, a number or a boolean."""
+    if type(value) is float:
+        return value
+    # An integer goes by way of text, so that one too large for a float becomes infinity.
+    number = parse_number(str(value)) if isinstance(value, str | int) else None
+    return math.nan if number is None else number
+
+
+def parse_number(text: str, decimal_mark: str | None = None) -> float | None:
+    """The number that a text spells, or None.
+
+    `21,5`, `1,234.5` and `1 234,5` each have one meaning. `1,234` has two, so it is read only if
+    the table that it comes from has shown its `decimal_mark`.
+    """
+    text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if decimal_mark and _WITH_MARK[decimal_mark](text):
+        return float(text.translate(_TO_PLAIN[decimal_mark]))
+    try:
+        return None if "_" in text else float(text)
+    except ValueError:
+        found = {float(text.translate(_TO_PLAIN[mark])) for mark in ".," if _WITH_MARK[mark](text)}
+        return found.pop() if len(found) == 1 else _BOOLEANS.get(text)
+
+
+def proven_mark(text: str) -> str | None:
+    """The decimal mark of a number that can be read with only one of the two."""
+    fitting = [mark for mark in ".," if _WITH_MARK[mark](text.lstrip("\N{MINUS SIGN}").lower())]
+    return fitting[0] if len(fitting) == 1 else None

@@ -2,40 +2,57 @@
 
 from typing import Any
 
-from latentwatch.model.manifest import Columns
+from latentwatch.columns import Columns
+from latentwatch.formats.names import fold
+from latentwatch.formats.records import layout_of
+from latentwatch.limits import check_table_size
 
-ASSET_TAGS = ("asset", "device", "host")  # after the model's own asset column
+NESTED_KEYS = {"metrics", "fields"}  # an array or object under one of them marks Telegraf's JSON
+ASSET_TAGS = ("device", "host")  # if no tag names the asset as the model does
 
 
-def is_metric(item: object) -> bool:
-    return isinstance(item, dict) and isinstance(item.get("fields"), dict)
-
-
-def merge(items: list[Any], columns: Columns) -> list[Any]:
-    """Items of one asset and time become one record, for some inputs send one sensor in each.
+def flatten(content: Any, columns: Columns) -> list[Any]:
+    """The records of a JSON document. Telegraf's metrics of one asset and time become one record.
 
     A sensor that comes again starts another record, since times may be rounded to the second.
     """
-    sensors, records = set(columns.sensors), list[Any]()
+    if _holds(content, "metrics", list, columns):
+        content = content["metrics"]
+    items = content if isinstance(content, list) else [content]
+    check_table_size(len(items))
+    if not items or not _holds(items[0], "fields", dict, columns):
+        return items
+    sensors, records = set(map(fold, columns.sensors)), list[Any]()
+    asset_tags = [fold(name) for name in (*columns.meta["asset"], *ASSET_TAGS)]
+    other_tags = set(map(fold, columns.tag_columns))
     open_records: dict[str, dict[str, Any]] = {}
     for item in items:
-        if not is_metric(item):
+        if not (isinstance(item, dict) and isinstance(item.get("fields"), dict)):
             records.append(item)
             continue
         tags = item["tags"] if isinstance(item.get("tags"), dict) else {}
-        asset = next(
-            (tags[tag] for tag in (columns.asset_column, *ASSET_TAGS) if tag in tags), None
-        )
-        readings = {}
-        for field, value in item["fields"].items():
-            name = str(item.get("name"))
-            spellings = (field, f"{name}_{field}", name if field == "value" else field)
-            if sensor := next(filter(sensors.__contains__, spellings), None):
-                readings[sensor] = value
-        key = repr((asset, item.get("timestamp")))
-        record = open_records.get(key)
+        folded = {fold(tag): value for tag, value in tags.items()}
+        asset = next((folded[tag] for tag in asset_tags if tag in folded), None)
+        readings, series = _readings(item, sensors), repr((asset, item.get("timestamp")))
+        record = open_records.get(series)
         if record is None or not record.keys().isdisjoint(readings):
-            record = open_records[key] = {"asset": asset, "time": item.get("timestamp")}
+            record = open_records[series] = {"asset": asset, "time": item.get("timestamp")}
             records.append(record)
-        record |= readings | {tag: tags[tag] for tag in columns.tag_columns if tag in tags}
+        record |= readings | {tag: tags[tag] for tag in tags if fold(tag) in other_tags}
     return records
+
+
+def _holds(content: Any, key: str, kind: type, columns: Columns) -> bool:
+    """Whether an object has this key of Telegraf's, and is not a flat record that has it too."""
+    is_nested = isinstance(content, dict) and isinstance(content.get(key), kind)
+    return is_nested and len(layout_of(columns, content).reading_keys) < 2
+
+
+def _readings(item: dict[str, Any], sensors: set[str]) -> dict[str, Any]:
+    """The fields that are sensors, by their own name or with the measurement's."""
+    readings, measurement = {}, str(item.get("name"))[:1000]
+    for field, value in item["fields"].items():
+        names = [field, f"{measurement}_{field}"] + [measurement] * (fold(field) == "value")
+        if sensor := next((name for name in names if fold(name) in sensors), None):
+            readings[sensor] = value
+    return readings

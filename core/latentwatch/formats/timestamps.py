@@ -1,52 +1,113 @@
-"""Records' times as seconds, to tell a gap by. A time that cannot be read is NaN."""
+"""The rule for times. A time is seconds since 1970, or NaN if it cannot be read for certain.
+
+A time with no offset is taken as UTC. Day and month are never guessed.
+"""
 
 import math
+import re
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from functools import lru_cache
 
 import numpy as np
 
 from latentwatch.batch import Floats, Scalar
+from latentwatch.columns import DateOrder
+from latentwatch.formats.numbers import read_number
 
-FIRST_UNIX_TIME = 1e8  # smaller times count cycles or steps, and say nothing of days
+FIRST_UNIX_TIME = 1e8  # smaller times count cycles or steps, not seconds since 1970
+LAST_UNIX_TIME = 1e11  # the year 5138. A larger number is in a smaller unit.
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
+DATE = rf"(?i)^(?:[a-z]+,? )??((?:\d{{1,4}}|{_MONTH})[-/. ]+(?:\d\d?|{_MONTH})[-/., ]+\d{{1,4}})"
+OFFSET = r"(z|utc|gmt|[+-]\d\d:?(?:\d\d)?)"
+_TIME_OF_DAY = rf"(\d\d?)[:.](\d\d)(?:[:.](\d\d(?:[.,]\d+)?))? ?([ap]m)? ?{OFFSET}?"
+MOMENT = rf"{DATE}(?:[t,_ ]+{_TIME_OF_DAY})?$"
+CLOCK = r"(?i)^\d\d?(:\d\d(:\d\d([.,]\d+)?)?|\.\d\d\.\d\d)( ?[ap]m)?$"
 
 _EPOCH = datetime(1970, 1, 1)
 _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
-_LATEST = 1e11  # seconds: the year 5138. A larger number is in a smaller unit.
+_match_moment = re.compile(MOMENT).match
 
 
-def to_seconds(times: Sequence[Scalar]) -> Floats:
-    """From ISO 8601, or from Unix time in seconds, milli-, micro- or nanoseconds."""
+def to_seconds(times: Sequence[Scalar], order: DateOrder | None = None) -> Floats:
+    """Read dates and Unix times. `order` settles the dates that could be read several ways."""
     if times and times[0] is None and times.count(None) == len(times):
         return np.full(len(times), np.nan)
-    try:
-        numbers = np.array(times, float)
-    except (ValueError, OverflowError):
-        known = {time: _seconds(time) for time in set(times)}  # a fleet shares its times
-        numbers = np.fromiter(map(known.__getitem__, times), float, len(times))
-    return from_unix(numbers)
+    if set(map(type, times)) <= {int, float}:
+        with suppress(OverflowError):
+            return from_unix(np.array(times, float))
+    known = {time: _parse(time, order) for time in set(times)}  # a fleet shares its times
+    return from_unix(np.fromiter(map(known.__getitem__, times), float, len(times)))
 
 
 def from_unix(numbers: Floats) -> Floats:
-    for _ in range(3):
-        if not (large := np.abs(numbers) >= _LATEST).any():
+    """Unix times in seconds, milli-, micro- or nanoseconds, as seconds."""
+    for _ in range(4):
+        if not (large := np.abs(numbers) >= LAST_UNIX_TIME).any():
             return numbers
         numbers = np.where(large, numbers / 1000, numbers)
-    return np.where(np.isinf(numbers), np.nan, numbers)
+    return np.where(large, np.nan, numbers)
 
 
 def format_time(seconds: float) -> Scalar:
-    """As ISO 8601 in UTC; or as the number, if it counts cycles and not seconds since 1970."""
-    if FIRST_UNIX_TIME < seconds < _LATEST:
+    """ISO 8601 in UTC, or the number itself if it counts cycles."""
+    if FIRST_UNIX_TIME < seconds < LAST_UNIX_TIME:
         return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
     return seconds
 
 
-def _seconds(time: Scalar) -> float:
-    try:
-        if isinstance(time, str) and not time.replace(".", "", 1).isdigit():
-            moment = datetime.fromisoformat(time)
-            return (moment - (_UTC_EPOCH if moment.tzinfo else _EPOCH)).total_seconds()
-        return math.nan if time is None else float(time)
-    except (ValueError, OverflowError):
+@lru_cache(4096)
+def possible_days(text: str) -> dict[DateOrder, int]:
+    """The days since 1970 that a date means, under each order in which it is a valid date."""
+    parts = re.findall(r"\d+|\w+", text.lower())
+    orders: list[DateOrder] = ["dmy", "mdy", "ymd"]
+    if parts[0].isdigit() and len(parts[0]) > 2:
+        orders = ["ymd"]
+    elif len(parts[2]) > 2 or parts[1].isalpha():
+        orders = ["dmy"] if re.match(r"\d+\.\d+\.", text) else ["dmy", "mdy"]
+    days = {}
+    for order in orders:
+        year, month, day = (parts[order.index(letter)] for letter in "ymd")
+        with suppress(ValueError):
+            century = 0 if len(year) > 2 else 2000 if int(year) < 69 else 1900
+            number = _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month)
+            days[order] = (date(century + int(year), number, int(day)) - _EPOCH.date()).days
+    return days
+
+
+def _parse(time: Scalar, order: DateOrder | None) -> float:
+    if not isinstance(time, str):
+        return math.nan if isinstance(time, bool) else read_number(time)
+    text = time.strip()
+    # ISO 8601 would read 20260101 as a date, and 12.30 as a fraction of twelve o'clock.
+    if text[13:14] != "." and not text.replace(".", "", 1).isdigit():
+        try:
+            moment = datetime.fromisoformat(text)
+            return _in_range((moment - (_UTC_EPOCH if moment.tzinfo else _EPOCH)).total_seconds())
+        except ValueError:
+            pass
+    if found := _match_moment(text):
+        return _in_range(_from_parts(order, *found.groups("")))
+    return math.nan if text.isalpha() else read_number(text)
+
+
+def _from_parts(order: DateOrder | None, day: str, *time_of_day: str) -> float:
+    days = possible_days(day)
+    meanings = {days[order]} if order in days else set(days.values())
+    hour, minute, second, half, offset = time_of_day
+    hours, minutes, seconds = int(hour or 0), int(minute or 0), float(second.replace(",", ".") or 0)
+    if len(meanings) != 1 or hours > 24 or minutes > 59 or seconds >= 61:
         return math.nan
+    if half:
+        hours = hours % 12 + 12 * (half.lower() == "pm")
+    if offset.startswith(("+", "-")):
+        ahead = 60 * int(offset[1:3]) + int(offset[3:].lstrip(":") or 0)
+        minutes -= ahead if offset[0] == "+" else -ahead
+    return 86_400 * meanings.pop() + 3600 * hours + 60 * minutes + seconds
+
+
+def _in_range(seconds: float) -> float:
+    return seconds if seconds < LAST_UNIX_TIME else math.nan

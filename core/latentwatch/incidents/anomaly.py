@@ -1,18 +1,52 @@
-"""The rule for anomalies: on-delay, off-delay, deadband and re-alarm, one record at a time."""
+"""Anomaly incidents: on-delay, off-delay, deadband and re-alarm.
+
+Numpy finds the few rows that can change an incident, and only those are visited one by one.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 
+from latentwatch.batch import Ints, Mask
+from latentwatch.incidents.episodes import Change, Episodes, SortedScores
 from latentwatch.incidents.types import Episode, Rules, State
-from latentwatch.model.attribution import SensorShare
-from latentwatch.model.state import Ints, Mask, Runs
+from latentwatch.model.attribution import Attribution, SensorShare
+from latentwatch.runs import Runs
 
 SETTLING = 10  # records after an alarm, in which a fault may still grow and spread
 PEAK_KEPT = 0.995  # of the recent peak, with each record
 CLEAR_LEAD = 0.5  # of the blame
 
 
-def streaks(flags: Mask, runs: Runs, rules: Rules) -> Ints:
-    """Where flags in a row begin that open an incident, or that may go on in the next batch."""
+def track_anomalies(
+    batch: SortedScores, attribution: Attribution, episodes: Episodes, rules: Rules
+) -> Iterator[Change]:
+    if not len(attribution.rows) and not episodes.by_asset:
+        return
+    rows, runs, scores, flagged = batch.rows, batch.runs, batch.scores, attribution.by_row
+    ongoing = runs.firsts[episodes.is_open(runs, "anomaly")]
+    starts, place = np.union1d(ongoing, _streaks(scores.is_anomaly[rows], runs, rules)), -1
+    for start, last in zip(starts.tolist(), runs.lasts[runs.run[starts]].tolist(), strict=True):
+        if start <= place:
+            continue  # it is part of an episode that began earlier
+        asset = batch.assets[first := rows.item(start)]
+        episode = episodes.get(asset, "anomaly") or episodes.begin(batch, first, "anomaly")
+        for place in range(start, last + 1):
+            score = scores.score.item(row := rows.item(place))
+            if row in flagged:
+                episode.ended = batch.seconds.item(row)
+                if state := _add_flagged(episode, score, flagged[row], rules):
+                    yield episodes.change(batch, row, episode, state, flagged[row])
+            elif _add_unflagged(episode, score, scores.threshold, rules):
+                if episode.entries:
+                    yield episodes.change(batch, row, episode, "closed")
+                else:
+                    episodes.remove(asset, episode)
+                break
+
+
+def _streaks(flags: Mask, runs: Runs, rules: Rules) -> Ints:
+    """The starts of the streaks of flags that are long enough to open, or may continue later."""
     places = np.flatnonzero(flags)
     begins = np.flatnonzero((np.diff(places, prepend=-2) > 1) | runs.is_first[places])
     starts, lengths = places[begins], np.diff(begins, append=len(places))
@@ -20,7 +54,10 @@ def streaks(flags: Mask, runs: Runs, rules: Rules) -> Ints:
     return starts[matters]
 
 
-def flagged(episode: Episode, score: float, top: list[SensorShare], rules: Rules) -> State | None:
+def _add_flagged(
+    episode: Episode, score: float, top: list[SensorShare], rules: Rules
+) -> State | None:
+    """Returns the incident's new state, if this record changes it."""
     episode.records += 1
     episode.calm = 0
     episode.since_alarm += 1
@@ -46,8 +83,8 @@ def flagged(episode: Episode, score: float, top: list[SensorShare], rules: Rules
     return state
 
 
-def unflagged(episode: Episode, score: float, threshold: float, rules: Rules) -> bool:
-    """Whether the episode is over."""
+def _add_unflagged(episode: Episode, score: float, threshold: float, rules: Rules) -> bool:
+    """Returns whether this record ends the episode."""
     episode.surprising = 0
     episode.calm = episode.calm + 1 if score <= (1 - rules.deadband) * threshold else 0
     return not episode.entries or episode.calm >= rules.off_delay

@@ -1,14 +1,13 @@
-"""Run the incident rules over a scored file."""
+"""Collect a file's incidents, and sum them up."""
 
 import msgspec
 import numpy as np
 import polars as pl
 
+from latentwatch.batch import Floats
 from latentwatch.formats.timestamps import FIRST_UNIX_TIME
 from latentwatch.incidents.tracker import Tracker
-from latentwatch.incidents.types import Incident, Rules
-from latentwatch.model.model import Model, Scores
-from latentwatch.tables.frames import scalars, seconds_in
+from latentwatch.incidents.types import Incident
 
 _SCHEMA = {
     **dict.fromkeys(
@@ -21,32 +20,30 @@ _SCHEMA = {
 
 
 class Backtest:
-    """Rows with no time count one second each."""
-
-    def __init__(self, model: Model, threshold: float, rules: Rules) -> None:
-        self._tracker = Tracker(model, threshold, rules)
-        self._incidents: list[Incident] = []
+    def __init__(self, tracker: Tracker) -> None:
+        self.tracker = tracker
+        self.incidents: list[Incident] = []
         self._rows, self._first, self._last = 0, np.inf, -np.inf
 
-    def add(self, scores: Scores, meta: dict[str, pl.Series]) -> None:
-        numbers = np.arange(self._rows + 1.0, self._rows + 1 + len(scores))
-        seconds = seconds_in(meta["time"]) if "time" in meta else numbers
-        known = pl.Series(seconds, nan_to_null=True)
-        seconds = known.forward_fill().backward_fill().fill_null(0).to_numpy()
-        self._rows += len(scores)
-        self._first, self._last = seconds.min(initial=self._first), seconds.max(initial=self._last)
-        if "asset" in meta:
-            scores = scores.with_assets(scalars(meta["asset"]))
-        self._incidents += self._tracker.update(scores, scores.flagged_sensors(), seconds, seconds)
+    def advance_clock(self, seconds: Floats) -> Floats:
+        """When the next rows arrive: at their own time or a neighbour's, or else one a second."""
+        arrivals = np.arange(self._rows + 1.0, self._rows + 1 + len(seconds))
+        if not np.isnan(seconds).all():
+            known = pl.Series(seconds, nan_to_null=True)
+            arrivals = known.forward_fill().backward_fill().to_numpy()
+        self._rows += len(seconds)
+        self._first = arrivals.min(initial=self._first)
+        self._last = arrivals.max(initial=self._last)
+        return arrivals
 
     def finish(self) -> tuple[pl.DataFrame, str]:
         """Every entry, and a sentence that sums them up."""
-        self._incidents += self._tracker.sweep(self._last)
+        self.incidents += self.tracker.open_silent(self._last)
         rows = [
             msgspec.structs.asdict(x)
             | {"sensors": ", ".join(x.sensors)}
             | {"top_sensors": ", ".join(s.name for s in x.top_sensors[:3])}
-            for x in self._incidents
+            for x in self.incidents
         ]
         table = pl.DataFrame(
             {name: [row[name] for row in rows] for name in _SCHEMA}, _SCHEMA, strict=False
@@ -56,13 +53,13 @@ class Backtest:
         if len(kinds):
             summary += f" ({', '.join(f'{count:,} {kind}' for kind, count in kinds.rows())})"
         if (span := self._last - self._first) > 0:
-            still_open = (own.get("anomaly") for own in self._tracker.episodes.values())
+            still_open = (own.get("anomaly") for own in self.tracker.episodes.by_asset.values())
             in_alarm = sum(x.ended - x.started for x in still_open if x and x.entries)
             in_alarm += float(
                 table.filter(state="closed", kind="anomaly")["duration_seconds"].sum()
             )
             if self._first > FIRST_UNIX_TIME:
                 summary += f", or {float(kinds['count'].sum()) * 86_400 / span:,.2f} a day"
-            share = in_alarm / span / max(len(self._tracker.history), 1)
+            share = in_alarm / span / max(len(self.tracker.history), 1)
             summary += f"; assets were in alarm {share:.2%} of the time"
         return table, summary + "."

@@ -1,27 +1,84 @@
-"""Notice a sensor that is missing or stuck. Every few records is enough, and far cheaper."""
+"""Incidents for missing and stuck sensors. Only every few records are sampled, which is cheaper."""
 
+import hashlib
+from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latentwatch.batch import Floats
-from latentwatch.model.state import Mask, Runs
+from latentwatch.batch import Floats, Ints, Mask
+from latentwatch.incidents.episodes import Change, Episodes, SortedScores
+from latentwatch.incidents.types import Kind
+from latentwatch.model.manifest import Manifest
+from latentwatch.model.state import StateArray
+from latentwatch.runs import Runs
 
 EVERY = 7  # records of an asset; a prime, so that few cycles keep step with it
-MISSING_LOOKS = 4  # in a row
+MISSING_SAMPLES = 4  # in a row
 
 
-def repeats(looks: Floats, runs: Runs, last: Floats, counts: NDArray[Any]) -> NDArray[np.intp]:
-    """For each cell, how many looks in a row before it saw the same. Two gaps are the same."""
-    previous = runs.previous(looks, last)
-    same: Mask = (looks == previous) | (np.isnan(looks) & np.isnan(previous))
+class SensorFaults:
+    def __init__(self, manifest: Manifest) -> None:
+        self._sensors = sensors = manifest.sensors
+        self._stuck_after = np.array([samples or 2**31 for samples in manifest.stuck_looks])
+        key = hashlib.sha256(repr(sensors).encode()).hexdigest()[:12]
+        self.state = (
+            StateArray("records", (), int),
+            StateArray(f"{key}:look", (len(sensors),)),  # the last sample
+            StateArray(f"{key}:same", (len(sensors),), np.int32),  # equal samples in a row
+        )
+
+    def track(self, batch: SortedScores, episodes: Episodes) -> Iterator[Change]:
+        records, last, counts = map(episodes.history.__getitem__, self.state)
+        ages = batch.runs.advance_count(np.zeros(len(batch.rows), bool), records)
+        places = np.flatnonzero(ages % EVERY == 0)
+        if not len(places):
+            return
+        rows, runs = batch.rows[places], Runs(batch.runs.slots[batch.runs.run[places]])
+        samples = batch.scores.batch.values[rows]
+        repeats = advance_repeats(samples, runs, last, counts)
+        any_open = (episodes.is_open(runs, "missing") | episodes.is_open(runs, "stuck")).any()
+        if repeats.max() < MISSING_SAMPLES - 1 and not any_open:
+            return
+        gaps = np.isnan(samples)
+        faults: dict[Kind, Mask] = {
+            "missing": gaps & (repeats >= MISSING_SAMPLES - 1),
+            "stuck": ~gaps & (repeats >= self._stuck_after),
+        }
+        for kind, faulty in faults.items():
+            differs = (faulty != np.roll(faulty, 1, axis=0)).any(axis=1) & ~runs.is_first
+            starts = runs.is_first & (faulty.any(axis=1) | episodes.is_open(runs, kind)[runs.run])
+            for sample in np.flatnonzero(differs | starts).tolist():
+                sensors = list(compress(self._sensors, faulty[sample].tolist()))
+                yield from _update(batch, rows.item(sample), episodes, kind, sensors)
+
+
+def advance_repeats(samples: Floats, runs: Runs, last: Floats, counts: NDArray[Any]) -> Ints:
+    """For each cell, how many samples in a row before it were equal. NaN equals NaN."""
+    previous = runs.advance_last(samples, last)
+    same: Mask = (samples == previous) | (np.isnan(samples) & np.isnan(previous))
     # Few sensors repeat at all, and only those need counting.
-    some, found = np.flatnonzero(same.any(axis=0)), np.zeros(looks.shape, np.intp)
+    some, found = np.flatnonzero(same.any(axis=0)), np.zeros(samples.shape, np.intp)
     own = counts[runs.slots]
     counts[runs.slots] = 1
     if len(some):
         state = own[:, some]
-        found[:, some] = Runs(runs.run).ages(~same[:, some], state)
+        found[:, some] = Runs(runs.run).advance_count(~same[:, some], state)
         counts[runs.slots[:, None], some] = state
     return found
+
+
+def _update(
+    batch: SortedScores, row: int, episodes: Episodes, kind: Kind, faulty: list[str]
+) -> Iterator[Change]:
+    """An asset's faulty sensors share one incident, since a frozen logger is one fault."""
+    episode = episodes.get(batch.assets[row], kind)
+    if episode and not faulty:
+        episode.ended = batch.seconds.item(row)
+        yield episodes.change(batch, row, episode, "closed")
+    elif faulty and not (episode and set(faulty) <= set(episode.sensors)):
+        episode = episode or episodes.begin(batch, row, kind)
+        episode.sensors = list(dict.fromkeys(episode.sensors + faulty))
+        yield episodes.change(batch, row, episode, "realarmed" if episode.entries else "opened")

@@ -1,4 +1,4 @@
-"""The rules, an incident in progress, and what is written when its state changes."""
+"""The incident rules, the state of an incident in progress, and its entries."""
 
 import hashlib
 from typing import Annotated, Literal
@@ -16,8 +16,8 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
 
 class Rules(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     on_delay: Count = 3  # flagged records in a row that open an incident
-    off_delay: Count = 20  # calm records in a row that close it
-    deadband: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1  # of the threshold; below is calm
+    off_delay: Count = 20  # records in a row below the deadband that close it
+    deadband: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1  # a share of the threshold
     realarm_factor: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 4.0  # times the recent peak
     silent_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None  # None: by the model
 
@@ -44,10 +44,10 @@ class Episode(msgspec.Struct):
     peak: float = 0.0
     top_sensors: list[SensorShare] = []  # at the peak
     recent_peak: float = 0.0
-    leaders: set[str] = set()
-    calm: int = 0  # records in a row
+    leaders: set[str] = set()  # sensors that have held most of the blame
+    calm: int = 0  # records in a row below the deadband
     surprising: int = 0  # records in a row that jump, or that a new sensor leads
-    since_alarm: int = 0
+    since_alarm: int = 0  # flagged records
 
     @property
     def id(self) -> str:
@@ -56,7 +56,7 @@ class Episode(msgspec.Struct):
 
 
 class Incident(msgspec.Struct, kw_only=True):
-    incident_id: str  # these two come first, for the commit script reads them
+    incident_id: str
     state: State
     kind: Kind
     event_id: str

@@ -1,17 +1,17 @@
-"""Name the sensors at fault. Only flagged records pay for this."""
+"""The attribute stage: name the sensors to blame for a score, with their expected values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from latentwatch.batch import Floats
+from latentwatch.batch import Floats, Ints
+from latentwatch.model.alignment import ValidRange
 from latentwatch.model.graph import Graph
 from latentwatch.model.manifest import Manifest
-from latentwatch.model.scoring import Part
-from latentwatch.model.state import Ints, Mask
 
 TOP_SENSORS = 5
 CORRECTIONS = 2
@@ -25,75 +25,81 @@ class SensorShare(msgspec.Struct, gc=False):
     expected: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Attribution:
-    """All are (rows, top sensors), largest share first."""
-
-    places: Ints
+    sensors: Sequence[str]
+    rows: Ints  # of the batch
+    places: Ints  # of the sensors. These four are (rows, top sensors), largest share first.
     shares: Floats
     values: Floats
     expected: Floats
 
-    def named(self, sensors: Sequence[str]) -> list[list[SensorShare]]:
-        names = np.array(sensors, object)[self.places]
+    @property
+    def leaders(self) -> dict[int, str]:
+        """The sensor with the largest share, by row."""
+        names = np.array(self.sensors, object)[self.places[:, 0]]
+        return dict(zip(self.rows.tolist(), names.tolist(), strict=True))
+
+    @cached_property
+    def top_sensors(self) -> list[list[SensorShare]]:
+        if not len(self.rows):
+            return []
+        names = np.array(self.sensors, object)[self.places]
         columns = (names, self.shares, self.values, self.expected)
         flat = list(map(SensorShare, *(column.ravel().tolist() for column in columns)))
         starts = range(0, len(flat), self.places.shape[1])
         counts = np.maximum(np.count_nonzero(self.shares, axis=1), 1).tolist()
         return [flat[start : start + count] for start, count in zip(starts, counts, strict=True)]
 
-
-def gather(parts: Sequence[Part], rows: Ints, values: Floats) -> tuple[Floats, Floats]:
-    """The inputs and the jumps of some rows. A row that no part holds keeps its readings."""
-    inputs, jumps = values[rows], np.zeros((len(rows), values.shape[1]))
-    for part in parts:
-        place = np.full(len(values), -1)
-        place[part.rows] = np.arange(len(part.inputs))
-        held = place[rows] >= 0
-        inputs[held] = part.inputs[place[rows[held]]]
-        if part.jumps is not None:
-            jumps[held] = part.jumps[place[rows[held]]]
-    return inputs, jumps
+    @cached_property
+    def by_row(self) -> dict[int, list[SensorShare]]:
+        return dict(zip(self.rows.tolist(), self.top_sensors, strict=True))
 
 
-def blame(
-    values: Floats, inputs: Floats, jumps: Floats, broken: Mask, graph: Graph, manifest: Manifest
-) -> Attribution:
-    inputs = np.where(broken, np.nan, inputs)
-    expected = _expected(inputs, graph)
-    guilt = _guilt(inputs, expected, graph, manifest.residual_scale)
-    context = np.array([name in manifest.context for name in manifest.sensors])
-    if (doubted := context[guilt.argmax(axis=1)]).any():
-        # The network sided with the other sensors. Context is given, so ask what it alone implies.
-        expected[doubted] = graph.expected(np.where(context, inputs[doubted], np.nan))
-        guilt = _guilt(inputs, expected, graph, manifest.residual_scale)
-    guilt += jumps**2
-    guilt[:, context] = 0
-    guilt[broken.any(axis=1)] = broken[broken.any(axis=1)]
-    shares = guilt / np.maximum(guilt.sum(axis=1, keepdims=True), np.finfo(float).tiny)
-    drift = manifest.conditioning.drift
-    gain = [drift.weight if drift and name in drift.sensors else 1 for name in manifest.sensors]
-    in_own_units = values - (inputs - expected) / gain  # with the baselines put back
-    expected = np.where(np.isnan(inputs), expected, in_own_units)
+class Attributor:
+    def __init__(self, graph: Graph, manifest: Manifest) -> None:
+        self.sensors = sensors = manifest.sensors
+        self._graph, self._range = graph, ValidRange(manifest)
+        self._residual_scale, drift = manifest.residual_scale, manifest.conditioning.drift
+        self._is_context = np.array([name in manifest.context for name in sensors])
+        self._gain = [drift.weight if drift and name in drift.sensors else 1 for name in sensors]
 
-    top = np.argsort(-shares, axis=1)[:, :TOP_SENSORS]
-    return Attribution(top, *(np.take_along_axis(x, top, 1) for x in (shares, values, expected)))
+    def attribute(self, rows: Ints, values: Floats, inputs: Floats, jumps: Floats) -> Attribution:
+        """`values` are the rows' readings, and `inputs` the same after preprocessing."""
+        if not len(rows):
+            return Attribution(self.sensors, rows, rows[:, None], values, values, values)
+        broken, context = self._range.broken(values), self._is_context
+        inputs = np.where(broken, np.nan, inputs)
+        expected = self._expected(inputs)
+        blame = self._contributions(inputs, expected, self._residual_scale)
+        if (misled := context[blame.argmax(axis=1)]).any():
+            # Context is never at fault, so reconstruct these rows from the context alone.
+            expected[misled] = self._graph.expected(np.where(context, inputs[misled], np.nan))
+            blame = self._contributions(inputs, expected, self._residual_scale)
+        blame += jumps**2
+        blame[:, context] = 0
+        blame[broken.any(axis=1)] = broken[broken.any(axis=1)]
+        shares = blame / np.maximum(blame.sum(axis=1, keepdims=True), np.finfo(float).tiny)
+        with_baselines = values - (inputs - expected) / self._gain
+        expected = np.where(np.isnan(inputs), expected, with_baselines)
 
+        top = np.argsort(-shares, axis=1)[:, :TOP_SENSORS]
+        columns = (np.take_along_axis(x, top, 1) for x in (shares, values, expected))
+        return Attribution(self.sensors, rows, top, *columns)
 
-def _expected(inputs: Floats, graph: Graph) -> Floats:
-    """One wild reading drags the whole reconstruction along, so the worst is set right first."""
-    expected = graph.expected(inputs)
-    suspects = np.arange(len(inputs)), _guilt(inputs, expected, graph, 1.0).argmax(axis=1)
-    mended = np.where(np.isnan(inputs), expected, inputs)
-    for _ in range(CORRECTIONS):
-        mended[suspects] = expected[suspects]
-        expected = graph.reconstruct(mended)
-    return expected
+    def _expected(self, inputs: Floats) -> Floats:
+        """Reconstruct with the worst reading replaced, since an outlier skews all the others."""
+        expected = self._graph.expected(inputs)
+        worst = np.arange(len(inputs)), self._contributions(inputs, expected, 1.0).argmax(axis=1)
+        corrected = np.where(np.isnan(inputs), expected, inputs)
+        for _ in range(CORRECTIONS):
+            corrected[worst] = expected[worst]
+            expected = self._graph.reconstruct(corrected)
+        return expected
 
-
-def _guilt(inputs: Floats, expected: Floats, graph: Graph, usual: ArrayLike) -> Floats:
-    """A residual counts by how unusual it is for its sensor, and more if the reading is too."""
-    residual = (inputs - expected) / np.multiply(graph.scale, usual)
-    distance = (inputs - graph.centre) / (graph.scale * USUAL_RANGE)
-    guilt: Floats = np.fmax(residual * residual * (1 + distance * distance), 0)  # a gap: 0
-    return guilt
+    def _contributions(self, inputs: Floats, expected: Floats, usual: ArrayLike) -> Floats:
+        """Squared residuals in units of the `usual` one, weighted up for extreme readings."""
+        residual = (inputs - expected) / np.multiply(self._graph.scale, usual)
+        distance = (inputs - self._graph.centre) / (self._graph.scale * USUAL_RANGE)
+        squares: Floats = np.fmax(residual * residual * (1 + distance * distance), 0)  # NaN: 0
+        return squares

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from latentwatch.batch import Floats
+from latentwatch.batch import Floats, Mask
 from latentwatch.model.cuda import BoundSession
 from latentwatch.model.imputation import impute
 from latentwatch.model.manifest import Manifest
 from latentwatch.model.runtime import Runtime
-from latentwatch.model.state import Mask
 
 REFINEMENTS = 8  # passes in which the network corrects a linear estimate of missing readings
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 import msgspec
 import numpy as np
 
+from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
 
 FORMAT = 1
@@ -14,37 +15,6 @@ MANIFEST_KEY = "latentwatch.manifest"
 CHECKSUM_KEY = "latentwatch.sha256"
 BLANK_CHECKSUM = "-" * 64
 LOWEST_RATE, HIGHEST_RATE = 1e-6, 0.5
-
-DateOrder = Literal["dmy", "mdy", "ymd"]
-
-
-class Columns(msgspec.Struct, frozen=True, kw_only=True):
-    """The names under which a record or a table holds what the model reads."""
-
-    sensors: tuple[str, ...]
-    asset_column: str | None = None
-    time_column: str | None = None
-    clock_column: str | None = None  # the time of day, if the time column holds only the date
-    date_order: DateOrder | None = None  # unless dates start with the whole year
-    tag_columns: tuple[str, ...] = ()
-    missing_values: tuple[float, ...] = ()  # numbers that stand for no reading
-
-    @property
-    def meta(self) -> dict[str, tuple[str, ...]]:
-        """Each thing that travels beside the readings, with the names it may have, best first."""
-        aliases = {"asset": self.asset_column, "time": self.time_column, "id": None}
-        aliases.update(dict.fromkeys(self.tag_columns))
-        return {
-            key: (key,) if alias in (None, key) else (str(alias), key)
-            for key, alias in aliases.items()
-        }
-
-    def names(self) -> dict[str, Any]:
-        """These fields alone, also of a whole manifest."""
-        return {name: getattr(self, name) for name in Columns.__struct_fields__}
-
-
-UNKNOWN = Columns(sensors=())
 
 
 class SweepPoint(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import msgspec
 
 from latentwatch.batch import Batch
 from latentwatch.formats import block
 from latentwatch.streams.keys import Keys, partition_of
+from latentwatch.streams.scripts import Call, named_call
 
 MAX_BACKLOG = 1_000_000  # records
 REMEMBER_SECONDS = 600  # how long an idempotency key is honoured
@@ -17,6 +20,17 @@ class Idempotency(NamedTuple):
     body_hash: str
 
 
+class Receipt(msgspec.Struct):
+    outcome: Literal["stored", "conflict", "repartitioned", "full"]
+    paused_by: str | None = None  # a consumer group that holds up scoring
+
+    @property
+    def why_full(self) -> str:
+        if self.paused_by:
+            return f"scoring waits for consumer group {self.paused_by!r} to acknowledge its entries"
+        return "records arrive faster than they are scored"
+
+
 def append_call(
     batch: Batch,
     sensors: Sequence[str],
@@ -24,14 +38,22 @@ def append_call(
     partitions: int,
     max_backlog: int,
     once: Idempotency | None,
-) -> tuple[list[str], list[int | str | bytes]]:
-    """The keys and the arguments of `lua/append.lua`."""
-    key, body_hash = once or (b"", "")
-    arguments: list[int | str | bytes] = [max_backlog, body_hash, REMEMBER_SECONDS]
-    for partition, share in _by_partition(batch, partitions).items():
-        for part in block.split(share):
-            arguments += (partition, len(part), block.encode(part, sensors))
-    return [keys.state, keys.request(key), *keys.all_records(partitions)], arguments
+) -> Call:
+    """The call of `lua/append.lua`, which answers with a `Receipt`."""
+    parts = [
+        (partition, part)
+        for partition, share in _by_partition(batch, partitions).items()
+        for part in block.split(share)
+    ]
+    return named_call(
+        keys={"state": keys.state, "streams": keys.all_records(partitions)}
+        | ({"request": keys.request(once.key)} if once else {}),
+        blobs={"blocks": [block.encode(part, sensors) for _, part in parts]},
+        blocks=[{"partition": partition, "records": len(part)} for partition, part in parts],
+        max_backlog=max_backlog,
+        body_hash=once and once.body_hash,
+        remember_seconds=REMEMBER_SECONDS,
+    )
 
 
 def _by_partition(batch: Batch, partitions: int) -> dict[int, Batch]:

@@ -1,6 +1,5 @@
 """Make a Redis client from a URL: for one server, for Sentinel or for a Cluster."""
 
-from importlib import resources
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,10 +16,10 @@ _URL_FORMS = (
 )
 
 
-def make_clients(url: str, flavour: Any) -> list[Any]:
-    """The client, then any others to close with it. `flavour` is `redis` or `redis.asyncio`."""
+def make_clients(url: str, library: Any) -> list[Any]:
+    """The client, then any others to close with it. `library` is `redis` or `redis.asyncio`."""
     try:
-        return _make_clients(url, flavour)
+        return _make_clients(url, library)
     except (ValueError, TypeError):  # whose text may quote the password
         raise LatentwatchError(f"the Redis URL cannot be read; {_URL_FORMS}") from None
 
@@ -30,19 +29,12 @@ def address(url: str) -> str:
     return url.partition("://")[2].rpartition("@")[2].partition("?")[0]
 
 
-def script(package: str, name: str) -> str:
-    """A script from a package's `lua` folder, with the shared functions put in."""
-    own, shared = (
-        (resources.files(home) / "lua" / f"{file}.lua").read_text()
-        for home, file in ((package, name), ("latentwatch.streams", "shared"))
-    )
-    return own.replace("\n", f"\n{shared}", 1)
-
-
-def _make_clients(url: str, flavour: Any) -> list[Any]:
+def _make_clients(url: str, library: Any) -> list[Any]:
     options: dict[str, Any] = {
         "protocol": 2,
-        "retry": flavour.retry.Retry(NoBackoff(), 0),  # after a lost reply, it would run twice
+        "retry": library.retry.Retry(
+            NoBackoff(), 0
+        ),  # after a lost reply, a retry would run it twice
         "socket_timeout": 5,
         "socket_connect_timeout": 2,
         "max_connections": 4096,
@@ -50,19 +42,19 @@ def _make_clients(url: str, flavour: Any) -> list[Any]:
     parts = urlsplit(url)
     scheme, _, topology = parts.scheme.partition("+")
     if not topology:
-        return [flavour.Redis.from_url(url, socket_read_size=2**20, **options)]
+        return [library.Redis.from_url(url, socket_read_size=2**20, **options)]
 
     login, at, hosts = parts.netloc.rpartition("@")
     default_port = 26379 if topology == "sentinel" else 6379
     seeds = [urlsplit(f"//{host}") for host in hosts.split(",")]
     nodes = [(seed.hostname or "", seed.port or default_port) for seed in seeds]
     name, _, database = parts.path.strip("/").partition("/")
-    options |= flavour.connection.parse_url(f"{scheme}://{login}{at}/{database}?{parts.query}")
+    options |= library.connection.parse_url(f"{scheme}://{login}{at}/{database}?{parts.query}")
     options["ssl"] = options.pop("connection_class", None) is not None
     if topology == "cluster":
-        options["startup_nodes"] = [flavour.cluster.ClusterNode(*node) for node in nodes]
+        options["startup_nodes"] = [library.cluster.ClusterNode(*node) for node in nodes]
         return [
-            flavour.RedisCluster(
+            library.RedisCluster(
                 require_full_coverage=False, dynamic_startup_nodes=False, **options
             )
         ]
@@ -70,5 +62,5 @@ def _make_clients(url: str, flavour: Any) -> list[Any]:
         raise ValueError
     own = {key: value for key, value in options.items() if key.startswith(("ssl", "retry"))}
     own |= {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")}
-    sentinel = flavour.Sentinel(nodes, sentinel_kwargs={"socket_timeout": 1, **own}, **options)
+    sentinel = library.Sentinel(nodes, sentinel_kwargs={"socket_timeout": 1, **own}, **options)
     return [sentinel.master_for(name), *sentinel.sentinels]

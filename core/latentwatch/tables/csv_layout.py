@@ -1,27 +1,24 @@
-"""Find the table in the first lines of a text: its separator, header, and ways with numbers."""
+"""Find the table in the first lines of a text: its separator, header and decimal marks."""
 
 import csv
 import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from latentwatch.batch import WORDS
 from latentwatch.errors import LatentwatchError
-from latentwatch.formats.dates import CLOCK, MOMENT
+from latentwatch.formats.names import fold
+from latentwatch.formats.numbers import STATUS_WORDS, parse_number, proven_mark
+from latentwatch.formats.timestamps import CLOCK, MOMENT
 
 SAMPLE_ROWS, SAMPLE_CELLS = 300, 2000
 PLAIN_ROWS = 8  # enough to pass any rows of units under a header that is known
 SEPARATORS = ";\t|, "  # the comma comes late, since it is also a decimal mark
 
-_NUMBER = re.compile(
-    r"(?i)[+\-\N{MINUS SIGN}]?[.,]?\d[\d.,' \xa0\u202f]*(e[+-]?\d+)?$|-?inf|true$|false$"
-)
 _TIME = re.compile(f"{MOMENT}|{CLOCK.removeprefix('(?i)')}")
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(\{0}\d{{3}})+$"  # as 1,234 or 1.234 may be
 
 Row = list[str]
 
@@ -39,11 +36,17 @@ class CsvLayout:
 def find_layout(head: str, sensors: Collection[str]) -> CsvLayout:
     first_lines = head.split("\n", PLAIN_ROWS)[:PLAIN_ROWS]
     if sensors and '"' not in head and set(sensors) <= set(first_lines[0].split(",")):
-        head = "\n".join(first_lines)  # no number can hold a comma, so more rows tell nothing
-    separator, lines, rows = _best_split(head)
-    width = Counter(len(row) for row in rows if any(row)).most_common(1)[0][0]
-    first = _first_data_row(rows, width)
-    header = _header(rows[:first], width)
+        head = "\n".join(first_lines)  # no number can hold a comma, so a few rows are enough
+    header: int | None
+    if known := _split_at_sensors(head, sensors):
+        separator, lines, rows, header = known
+        width = len(rows[header])
+        first = header + 1 + _first_data_row(rows[header + 1 :], width, below_header=True)
+    else:
+        separator, lines, rows = _best_split(head)
+        width = Counter(len(row) for row in rows if any(row)).most_common(1)[0][0]
+        first = _first_data_row(rows, width, below_header=False)
+        header = _header(rows[:first], width)
     data = [row for row in rows[first:] if any(row)]
     given = [] if header is None else rows[header]
     if given and sum(any(row[len(given) :]) for row in data) > len(data) / 2:
@@ -67,9 +70,8 @@ def find_layout(head: str, sensors: Collection[str]) -> CsvLayout:
     )
 
 
-def _best_split(head: str) -> tuple[str, list[int], list[Row]]:
-    """The first separator that cuts most lines alike, each row's first line, and the rows."""
-    splits = []
+def _splits(head: str) -> Iterator[tuple[str, list[int], list[Row]]]:
+    """Each separator that occurs, with each row's first line and the rows."""
     for separator in (mark for mark in SEPARATORS if mark in head or mark == ","):
         reader = csv.reader(io.StringIO(head), delimiter=separator, skipinitialspace=True)
         lines, rows, cells = [0], [], 0
@@ -78,6 +80,25 @@ def _best_split(head: str) -> tuple[str, list[int], list[Row]]:
             lines.append(reader.line_num)
             if (cells := cells + len(row)) > SAMPLE_CELLS and len(rows) > 30:
                 break
+        yield separator, lines, rows
+
+
+def _split_at_sensors(
+    head: str, sensors: Collection[str]
+) -> tuple[str, list[int], list[Row], int] | None:
+    """The split under which a row names at least half of the sensors. That row is the header."""
+    wanted = set(map(fold, sensors))
+    for separator, lines, rows in _splits(head) if sensors else ():
+        for place, row in enumerate(rows):
+            if len(row) > 1 and len(wanted.intersection(map(fold, row))) >= max(2, len(wanted) / 2):
+                return separator, lines, rows, place
+    return None
+
+
+def _best_split(head: str) -> tuple[str, list[int], list[Row]]:
+    """The first split that gives most rows the same number of cells."""
+    splits = []
+    for separator, lines, rows in _splits(head):
         widths = Counter(len(row) for row in rows[len(rows) // 3 :] if any(row))
         if not widths:
             continue
@@ -92,18 +113,18 @@ def _best_split(head: str) -> tuple[str, list[int], list[Row]]:
 
 
 def _is_table(head: str, rows: Sequence[Row]) -> bool:
-    """Whether commas cut every line alike, the first too: then another mark is only text."""
+    """Whether commas split every line alike. Any other separator is then only text."""
     widths = {len(row) for row in islice(csv.reader(io.StringIO(head)), len(rows)) if row}
     return len(widths) == 1 and widths != {1}
 
 
 def _kind(cell: str) -> str:
-    if cell.lower() in ("nan", "nat") or (cell.lower() in WORDS and not _NUMBER.match(cell)):
+    if cell.lower() in STATUS_WORDS:
         return "blank"
-    return "time" if _TIME.match(cell) else "number" if _NUMBER.match(cell) else "text"
+    return "time" if _TIME.match(cell) else "text" if parse_number(cell, ".") is None else "number"
 
 
-def _first_data_row(rows: Sequence[Row], width: int) -> int:
+def _first_data_row(rows: Sequence[Row], width: int, below_header: bool) -> int:
     """The first row that has times and numbers where the later rows have them."""
     later = [row for row in rows[len(rows) // 2 :] if any(row)][-20:] or rows
     usual = [Counter(map(_kind, _column(later, place))) for place in range(width)]
@@ -115,11 +136,16 @@ def _first_data_row(rows: Sequence[Row], width: int) -> int:
     def is_data(row: Row) -> bool:
         kinds = [_kind(cell) for cell in row] + ["blank"] * width
         if times and kinds[times[0]] != "blank":
-            return kinds[times[0]] == "time" and len(row) > width / 2
+            is_timed = kinds[times[0]] == "time" or (below_header and kinds[times[0]] == "number")
+            return is_timed and (below_header or len(row) > width / 2)
         found = Counter(kinds[place] for place in numbers)
         counts_up = [cell for cell in row if cell] == list(map(str, range(width - row.count(""))))
+        if below_header:
+            return kinds.count("number") > 1 and not (counts_up and len(rows) > 1)
         return found["number"] > found["text"] and len(row) > width / 2 and not counts_up
 
+    if below_header:
+        return next((place for place, row in enumerate(rows) if is_data(row)), 0)
     filled = [place for place, row in enumerate(rows) if any(row)]
     for at, place in enumerate(filled):  # a title may look like data, but a header follows it
         following = [
@@ -131,7 +157,7 @@ def _first_data_row(rows: Sequence[Row], width: int) -> int:
 
 
 def _header(above: Sequence[Row], width: int) -> int | None:
-    """Titles have few cells and units repeat, so it is the fullest row of the last paragraph."""
+    """The row with the most distinct cells: titles have few, and units repeat."""
     best, most = None, 0
     for place in reversed(range(len(above))):
         distinct = len(set(above[place]) - {""})
@@ -157,20 +183,20 @@ def _column(rows: Sequence[Row], place: int) -> list[str]:
 
 
 def _mostly_numbers(cells: Sequence[str]) -> list[str]:
-    found = [cell for cell in cells if _NUMBER.match(cell) and not _TIME.match(cell)]
+    found = [cell for cell in cells if _kind(cell) == "number"]
     return found if len(found) > len(cells) / 2 else []
 
 
 def _decimal_marks(columns: dict[str, list[str]], separator: str) -> dict[str, str]:
-    """1,234 proves nothing, so a column that holds only such numbers follows the others."""
+    """Each column's decimal mark. A column of ambiguous numbers (1,234) follows the others."""
     if separator == "," and "," not in "".join(chain.from_iterable(columns.values())):
         return dict.fromkeys(columns, ".")
-    grouped = {mark: re.compile(_GROUPED.format(mark)).match for mark in ".,"}
 
     def proven(cells: Sequence[str]) -> str | None:
-        lasts = ((max(".,", key=cell.rfind), cell) for cell in cells)
-        marks = Counter(mark for mark, cell in lasts if mark in cell and not grouped[mark](cell))
-        return marks.most_common(1)[0][0] if marks else None
+        marks = Counter(filter(None, map(proven_mark, cells)))
+        if marks:
+            return marks.most_common(1)[0][0]
+        return "." if separator == "," and "." in "".join(cells) else None
 
     marks = {name: proven(cells) for name, cells in columns.items()}
     if known := Counter(filter(None, marks.values())):

@@ -6,8 +6,7 @@ import statistics
 import polars as pl
 
 from latentwatch.errors import LatentwatchError
-from latentwatch.formats.dates import read_times
-from latentwatch.formats.numbers import numbers
+from latentwatch.formats.series import as_numbers, as_times
 from latentwatch.tables.notices import Notices
 from latentwatch.tables.time_column import time_column
 
@@ -30,17 +29,19 @@ def long_columns(table: pl.DataFrame, known: list[str]) -> tuple[str, str] | Non
         return None
     known = [*known, tag, value, time_column(table) or table.columns[0]]
     others = (x for x in table.head(200) if x.name not in known and not _ASIDE.search(x.name))
-    return None if any(numbers(column)[0].is_finite().any() for column in others) else (tag, value)
+    return (
+        None if any(as_numbers(column)[0].is_finite().any() for column in others) else (tag, value)
+    )
 
 
 def pivot(
     table: pl.DataFrame, tag: str, value: str, time: str, keys: list[str], notices: Notices
 ) -> pl.DataFrame:
     """`keys` are the columns, such as the asset, that keep rows apart."""
-    times = read_times(table[time])
+    times = as_times(table[time])
     if times is None:
         raise LatentwatchError(f"it is a long table, but the times in {time!r} cannot be read")
-    values, is_text = numbers(table[value])
+    values, is_text = as_numbers(table[value])
     notices.add_cells(value, table[value].filter(is_text))
     rows = table.select(
         *keys, _at=times.to_physical(), _tag=pl.col(tag).cast(pl.String), _value=values

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import unicodedata
 import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +12,10 @@ from typing import IO
 
 import polars as pl
 
+from latentwatch.columns import UNKNOWN, Columns, DateOrder
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.formats.dates import starts_with_year
-from latentwatch.model.manifest import UNKNOWN, Columns, DateOrder
+from latentwatch.formats.names import spellings
+from latentwatch.formats.series import starts_with_year
 from latentwatch.tables.files import files_at, parquet_pieces, text_of
 from latentwatch.tables.long import long_columns, pivot
 from latentwatch.tables.notices import Notices
@@ -26,7 +26,7 @@ _READ_ERRORS = (OSError, EOFError, ValueError, zlib.error, csv.Error, pl.excepti
 
 
 class Reader:
-    """`columns` are those that are known, and are matched whatever their case.
+    """Reads files as tables whose known `columns` have the model's spelling.
 
     `times` names further columns to read as times.
     """
@@ -39,7 +39,7 @@ class Reader:
     ) -> None:
         self.notices = Notices()
         self.done = 0.0  # the share of the input that has been read
-        self.order_found: DateOrder | None = None  # these say how the times were written
+        self.order_found: DateOrder | None = None  # these three say how the times were written
         self.long_time: str | None = None  # the time column of a long table, whatever its name
         self.clock_column: str | None = None
         self._columns, self._date_order = columns, date_order
@@ -84,7 +84,7 @@ class Reader:
                 raise LatentwatchError(f"cannot read {file}: {cause}") from None
 
     def read_bytes(self, content: bytes) -> pl.DataFrame:
-        """A request's body: plain text only, since nothing bounds what an archive unpacks to."""
+        """A request's body: plain text only, since an archive could unpack to any size."""
         source = io.BytesIO(content)
         try:
             pieces = list(self._shaped(lambda notices: self._text(source, notices)))
@@ -95,7 +95,7 @@ class Reader:
         return pl.concat(pieces, how="diagonal_relaxed")
 
     def read_frame(self, frame: pl.DataFrame) -> pl.DataFrame:
-        """With its times, and its layout if that is long, read as those of a file would be."""
+        """Parse a frame's dates, and pivot it if it is long, as for a file."""
         [table] = self._shaped(lambda _: iter([frame]))
         self.notices.log()
         return table
@@ -115,7 +115,7 @@ class Reader:
 
     def _text(self, source: IO[bytes], notices: Notices) -> Iterator[pl.DataFrame]:
         source.seek(0)
-        return read_text(source, self._columns.sensors, self._names, notices)
+        return read_text(source, self._columns, notices)
 
     def _shaped(self, raw: Callable[[Notices], Iterator[pl.DataFrame]]) -> Iterator[pl.DataFrame]:
         pieces = raw(self.notices)
@@ -125,12 +125,12 @@ class Reader:
         first, orders = self._renamed(first), dict[Dates, DateOrder]()
         for dates in find_dates(first, self._times, self._names):
             order = dates.order(first, self._date_order, self.notices)
-            if order is None:  # later dates may tell
+            if order is None:  # later dates may settle it
                 whole = pl.concat(
                     self._renamed(piece).select(dates.name) for piece in raw(Notices())
                 )
                 order = dates.order(whole, None, self.notices)
-                order = order or dates.last_resort(whole, self._columns.date_order, self.notices)
+                order = order or dates.trained_order(whole, self._columns.date_order, self.notices)
                 pieces = raw(Notices())
                 next(pieces)
             orders[dates] = order
@@ -158,16 +158,8 @@ class Reader:
         return piece
 
     def _renamed(self, piece: pl.DataFrame) -> pl.DataFrame:
+        """Give each column that the model reads the model's spelling."""
         if not self._columns.sensors:
             return piece
-        wanted = [*self._columns.sensors, *chain.from_iterable(self._columns.meta.values())]
-        present = set(piece.columns)
-        absent = {_folded(name): name for name in wanted if name not in present}
-        spare = present.difference(wanted)
-        return piece.rename(
-            {name: absent.pop(_folded(name)) for name in spare if _folded(name) in absent}
-        )
-
-
-def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+        found = reversed(spellings(self._columns, piece.columns).items())  # the first claim wins
+        return piece.rename({keys[0]: name for name, keys in found if keys})

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from latentwatch.batch import MAX_NAME_LENGTH, Floats
-from latentwatch.formats.numbers import numbers
-from latentwatch.model.manifest import Columns
-from latentwatch.sessions import FEATURES
-from latentwatch.tables.frames import require_columns
+from latentwatch.batch import Floats
+from latentwatch.columns import Columns
+from latentwatch.formats.frame import require_columns
+from latentwatch.formats.names import fold
+from latentwatch.formats.series import as_numbers
+from latentwatch.limits import MAX_NAME_LENGTH
 from latentwatch.tables.time_column import time_column as find_time
+
+SESSION_FEATURES = ("total_seconds", "offline_seconds", "sessions", "gap_variation")
 
 _LABEL_NAME = re.compile(
     r"(is[_ ]?)?(anomaly|anomalous|outlier|label|class|faulty?|failure|change_?point)s?",
@@ -56,7 +59,11 @@ def survey(
     missing_values: Sequence[float] = (),
     keep: Sequence[str] = (),
 ) -> Survey:
-    if table.columns[:6] == ["time", "asset", *FEATURES]:  # the rest is what `sessions` kept
+    if table.columns[:6] == [
+        "time",
+        "asset",
+        *SESSION_FEATURES,
+    ]:  # the rest is what `sessions` kept
         kept = [name for name in table.columns[6:] if name not in (label_column, *ignore)]
         tag_columns = [*tag_columns, *kept]
     named = dict.fromkeys(ignore, "ignored, as asked") | dict.fromkeys(tag_columns, "a tag")
@@ -66,7 +73,7 @@ def survey(
 
     free = [table[name] for name in table.columns if name not in named]
     time_column = time_column or find_time(pl.DataFrame(free))
-    asset_column = asset_column or next((c.name for c in free if c.name.lower() == "asset"), None)
+    asset_column = asset_column or next((c.name for c in free if fold(c.name) == "asset"), None)
     roles = {time_column: "the time", asset_column: "the asset"}
     named |= {name: role for name, role in roles.items() if name is not None}
     sensors, guessed = {}, {}
@@ -90,11 +97,11 @@ def survey(
 
 def _examine(column: pl.Series, missing_values: Sequence[float], kept: bool) -> Sensor | str:
     """The column as a sensor, or the reason why it is none."""
-    if column.name.lower() in ("id", "asset", "time"):
-        return f"the record's {column.name.lower()}"
+    if fold(column.name) in ("id", "asset", "time"):
+        return f"the record's {fold(column.name)}"
     if column.dtype.is_temporal():
         return "holds times"
-    values, is_text = numbers(column)
+    values, is_text = as_numbers(column)
     finite = values.filter(values.is_finite()).to_numpy()
     finite = finite[~np.isin(finite, missing_values)] if missing_values else finite
     if 2 * len(finite) < len(column) or not len(finite):

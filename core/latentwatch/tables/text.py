@@ -3,14 +3,18 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO
 
 import charset_normalizer
 import polars as pl
+from pydantic_core import from_json
 
+from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
-from latentwatch.formats.numbers import numbers
+from latentwatch.formats.records import layout_of
+from latentwatch.formats.series import as_numbers
 from latentwatch.tables.csv_layout import CsvLayout, find_layout
 from latentwatch.tables.notices import Notices
 
@@ -20,27 +24,24 @@ PIECE = 2**24  # characters
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252", "latin_1"]
 
 
-class _Borrowing(io.TextIOWrapper):
-    """Leaves its source open, for that may be read a second time."""
+class _Unclosing(io.TextIOWrapper):
+    """Leaves its source open, because the source may be read a second time."""
 
     def close(self) -> None:
         pass
 
 
-def read_text(
-    source: IO[bytes], sensors: Collection[str], names: Collection[str], notices: Notices
-) -> Iterator[pl.DataFrame]:
-    """Whole numbers stay text unless they are `sensors`, and `names` always do: 007 survives."""
+def read_text(source: IO[bytes], columns: Columns, notices: Notices) -> Iterator[pl.DataFrame]:
+    """Whole numbers stay text unless they are sensors, and so do assets: 007 survives."""
     text = _decoded(source)
     head = text.read(HEAD) + text.readline(PIECE)
     text.seek(0)
     if re.match(r"\s*\[\s*\{", head):
-        yield pl.read_json(text.read().encode(), infer_schema_length=None)
+        yield _json_table(text.read(), is_array=True)
     elif re.match(r"\s*\{", head):
-        for piece in _pieces(text):
-            yield pl.read_ndjson(piece.encode(), infer_schema_length=None)
+        yield from (_json_table(piece, is_array=False) for piece in _pieces(text))
     else:
-        layout = find_layout(head, sensors)
+        layout = find_layout(head, columns.sensors)
         notices.layout = {"separator": layout.separator, "header_line": layout.header_line}
         notices.layout["decimal_comma"] = "," in layout.decimal_marks.values()
         above = [text.readline() for _ in range(layout.lines_before_data)]
@@ -48,10 +49,11 @@ def read_text(
             "lines of titles and units",
             sum(map(bool, map(str.strip, above))) - bool(layout.header_line),
         )
-        readings = {*sensors, *layout.fractional}.difference(names)
-        numeric = [name for name in layout.names if name in readings]
+        known = layout_of(columns, layout.names)
+        names = {key for role, keys in known.roles.items() if role != "time" for key in keys}
+        numeric = {*known.reading_keys, *layout.fractional} - names
         for piece in _pieces(text):
-            yield _table(piece, layout, numeric, notices)
+            yield _table(piece, layout, numeric, names, notices)
 
 
 def _decoded(source: IO[bytes]) -> IO[str]:
@@ -64,11 +66,11 @@ def _decoded(source: IO[bytes]) -> IO[str]:
     ).best()
     if found is None or "\0" in str(found):
         raise LatentwatchError("it is not text; give CSV, xlsx, Parquet or JSON Lines")
-    return _Borrowing(source, found.encoding.replace("utf_8", "utf_8_sig"), "replace")
+    return _Unclosing(source, found.encoding.replace("utf_8", "utf_8_sig"), "replace")
 
 
 def _pieces(text: IO[str]) -> Iterator[str]:
-    """Whole lines, and never half a quoted cell."""
+    """Pieces that end at the end of a line, and not inside a quoted cell."""
     while piece := text.read(PIECE) + text.readline(PIECE):
         quotes = piece.count('"') if '"' in piece else 0
         for _ in range(1000 * (quotes % 2)):
@@ -78,7 +80,36 @@ def _pieces(text: IO[str]) -> Iterator[str]:
         yield piece
 
 
-def _table(piece: str, layout: CsvLayout, numeric: list[str], notices: Notices) -> pl.DataFrame:
+def _json_table(text: str, is_array: bool) -> pl.DataFrame:
+    """Polars refuses bare NaN and some mixes of types. Such cells are read as text, as in CSV."""
+    with suppress(pl.exceptions.PolarsError):
+        read = pl.read_json if is_array else pl.read_ndjson
+        return read(text.encode(), infer_schema_length=None)
+    records = from_json(text) if is_array else [from_json(x) for x in text.split("\n") if x.strip()]
+    if not all(isinstance(record, dict) for record in records):
+        raise LatentwatchError("a record must be a JSON object of sensor names and numbers")
+    cells = [{key: x if x is None else str(x) for key, x in record.items()} for record in records]
+    return pl.DataFrame(cells, infer_schema_length=None)
+
+
+def _table(
+    piece: str, layout: CsvLayout, numeric: set[str], names: set[str], notices: Notices
+) -> pl.DataFrame:
+    def converted(column: pl.Series) -> pl.Series:
+        if column.dtype != pl.String:
+            return column
+        name, mark = column.name, layout.decimal_marks.get(column.name)
+        column = column.str.strip_chars().replace("", None)
+        # A column of whole numbers may turn out to hold fractions further on.
+        has_marks = mark and name not in names and column.str.contains(r"\d[.,]\d").any()
+        if name not in numeric and not has_marks:
+            return column
+        values, is_text = as_numbers(column, mark)
+        if name not in numeric and is_text.any():
+            return column
+        notices.add_cells(name, column.filter(is_text))
+        return values.fill_nan(None)
+
     if layout.separator == " ":
         piece = re.sub(r"(?m)^ +| +$| (?= )", "", piece)
     marks = {layout.decimal_marks.get(name, ".") for name in numeric}
@@ -91,18 +122,12 @@ def _table(piece: str, layout: CsvLayout, numeric: list[str], notices: Notices) 
             schema=schema | dict.fromkeys(numeric if marks == {"."} else (), pl.Float64()),
         )
     except pl.exceptions.PolarsError:
-        table = _table_by_hand(piece, layout, notices)
-    text = [name for name, kind in table.schema.items() if kind == pl.String]
-    table = table.with_columns(_tidy(table[name], layout.decimal_marks.get(name)) for name in text)
-    for name in (name for name in numeric if name in text):
-        values, is_text = numbers(table[name])
-        notices.add_cells(name, table[name].filter(is_text))
-        table = table.with_columns(values.fill_nan(None))
-    return table
+        table = _irregular_table(piece, layout, notices)
+    return pl.DataFrame(list(map(converted, table)))
 
 
-def _table_by_hand(piece: str, layout: CsvLayout, notices: Notices) -> pl.DataFrame:
-    """For text among the numbers, rows of uneven length, and quotes out of place."""
+def _irregular_table(piece: str, layout: CsvLayout, notices: Notices) -> pl.DataFrame:
+    """Read as text a piece with words among its numbers, uneven rows or stray quotes."""
     width, schema = len(layout.names), dict.fromkeys(layout.names, pl.String())
     try:
         return pl.read_csv(
@@ -120,16 +145,3 @@ def _table_by_hand(piece: str, layout: CsvLayout, notices: Notices) -> pl.DataFr
         sum(bool(x.strip()) for row in rows for x in row[width:]),
     )
     return pl.DataFrame([(row + [""] * width)[:width] for row in rows], schema, orient="row")
-
-
-def _tidy(cells: pl.Series, decimal_mark: str | None) -> pl.Series:
-    cells = cells.str.strip_chars().replace("", None)
-    if decimal_mark is None:
-        return cells
-    group = rf"[{'.' if decimal_mark == ',' else ','}' \xa0\u202f]"
-    if cells.str.contains(group).any():
-        grouped = cells.str.contains(
-            rf"^[+-]?[1-9]\d{{0,2}}({group}\d{{3}})+(\{decimal_mark}\d*)?$"
-        )
-        cells = cells.str.replace_all(group, "").zip_with(grouped, cells)
-    return cells.str.replace(r"^(\W?\d*),(\d)", "${1}.${2}") if decimal_mark == "," else cells

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from latentwatch.columns import DateOrder
 from latentwatch.errors import LatentwatchError
-from latentwatch.formats.dates import CLOCK, MOMENT, parse, spelling_of, starts_with_year
-from latentwatch.model.manifest import DateOrder
+from latentwatch.formats.series import infer_order, parse_dates, starts_with_year
+from latentwatch.formats.timestamps import CLOCK, MOMENT
 from latentwatch.tables.notices import Notices
 
 TIME_NAMES = ("time", "timestamp", "datetime", "date_time", "date time", "date", "_time", "ts")
@@ -37,18 +38,18 @@ class Dates:
         dates = table[self.name].cast(pl.String)
         if given and not starts_with_year(dates):
             return given
-        spelling = spelling_of(dates)
-        if spelling.order and spelling.inferred:
+        inferred = infer_order(dates)
+        if inferred.order and inferred.by_steadiness:
             notices.decisions.append(
-                f"Read the dates as {_ORDERS[spelling.order]}, the order in which time runs "
+                f"Read the dates as {_ORDERS[inferred.order]}, the order in which time runs "
                 "steadily. If that is wrong, give --date-order."
             )
-        return spelling.order
+        return inferred.order
 
-    def last_resort(
+    def trained_order(
         self, table: pl.DataFrame, usual: DateOrder | None, notices: Notices
     ) -> DateOrder:
-        """For dates that fit several orders to the end: the model's own, if it has one."""
+        """The model's order, for dates that stay ambiguous to the end of the file."""
         if usual is None:
             raise LatentwatchError(
                 f"{table[self.name].drop_nulls()[0]!r} in {self.name!r} may have the day or the "
@@ -59,7 +60,7 @@ class Dates:
 
     def read(self, piece: pl.DataFrame, order: DateOrder, notices: Notices) -> pl.DataFrame:
         text, name = piece[self.name].cast(pl.String), self.name
-        times = parse(text + " " + piece[self.clock] if self.clock else text, order)
+        times = parse_dates(text + " " + piece[self.clock] if self.clock else text, order)
         if times.has_nulls():
             is_summary = (text.str.contains(_SUMMARY) | (text == name)).fill_null(False)
             notices.add("rows of totals or repeated headers", int(is_summary.sum()))
@@ -72,7 +73,7 @@ class Dates:
 
 
 def time_column(table: pl.DataFrame) -> str | None:
-    """One that has a usual name, or else the first that holds dates."""
+    """The column with a usual name for the time, or else the first that holds dates."""
     dated = [name for name, kind in table.schema.items() if kind in (pl.Datetime, pl.Date)]
     return next(iter([*_named(table), *dated, *(x.name for x in find_dates(table, (), ()))]), None)
 

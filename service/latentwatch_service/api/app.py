@@ -1,32 +1,56 @@
-"""The FastAPI application: the routes, the dashboard, and errors in one form."""
+"""The ASGI application. Every request is authenticated, and then routed."""
 
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse
+from fastapi.routing import APIRoute
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from pydantic import ValidationError
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from latentwatch.errors import LatentwatchError
-from latentwatch.streams.connect import REDIS_ERRORS
-from latentwatch_service.api.replies import refusal
-from latentwatch_service.api.routes import admin, models, monitoring, output, records
-from latentwatch_service.service import Service
-from latentwatch_service.worker.entries import MAX_BODY_BYTES
+from latentwatch.limits import MAX_BODY_BYTES
+from latentwatch_service.api import schemas
+from latentwatch_service.api.auth import Authenticator
+from latentwatch_service.api.replies import EXPECTED_ERRORS, error_response, json_response
+from latentwatch_service.api.routes import admin, ingest, models, monitoring, output, score
+from latentwatch_service.worker.supervisor import Supervisor
 
-DASHBOARD = Path(__file__).parents[1] / "console"
+CONSOLE = Path(__file__).parents[1] / "console"
 
+# FastAPI's middleware and routing cost more than scoring a record, so these are called directly.
+_RECORD_ROUTES = {"/v1/records": ingest.store_records, "/v1/score": score.score_records}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"
 }
 
 
-def create_app(service: Service) -> FastAPI:
-    app: FastAPI = FastAPIOffline(  # Swagger UI from this server, for plants with no internet
+def create_app(supervisors: Mapping[str, Supervisor], authenticator: Authenticator) -> ASGIApp:
+    api = _create_api(next(iter(supervisors.values())).detector.active.model.sensors)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["supervisors"] = supervisors
+        try:
+            authenticator.check(scope["path"], dict(scope["headers"]))
+            route = _RECORD_ROUTES.get(scope["path"]) if scope["method"] == "POST" else None
+            respond: ASGIApp = await route(Request(scope, receive)) if route else api
+        except ClientDisconnect:
+            return
+        except EXPECTED_ERRORS as error:
+            respond = error_response(error)
+        await respond(scope, receive, send)
+
+    return app
+
+
+def _create_api(example_sensors: tuple[str, ...]) -> FastAPI:
+    api: FastAPI = FastAPIOffline(  # Swagger UI from this server, for plants with no internet
         title="latentwatch",
         summary="Real-time anomaly scoring for sensor data",
         version=version("latentwatch"),
@@ -34,26 +58,36 @@ def create_app(service: Service) -> FastAPI:
         redirect_slashes=False,
         max_body_size=MAX_BODY_BYTES,
     )
-    app.state.service = service
-    routers = output.router, monitoring.router, monitoring.probes, admin.router, models.router
-    for router in (records.describe(service), *routers):
-        app.include_router(router)
-    app.mount("/static", StaticFiles(directory=DASHBOARD))
-    app.add_route("/", lambda _: FileResponse(DASHBOARD / "index.html", headers=_PAGE_HEADERS))
-    for kind in (LatentwatchError, *REDIS_ERRORS):
-        app.add_exception_handler(kind, _refuse)
-    app.add_exception_handler(RequestValidationError, _refuse_invalid)
-    app.add_exception_handler(ValidationError, _refuse_invalid)
-    return app
+    for router in (ingest.router, score.router):
+        for route in router.routes:
+            assert isinstance(route, APIRoute)
+            route.openapi_extra = (route.openapi_extra or {}) | schemas.records_body(
+                example_sensors
+            )
+        api.include_router(router)
+    for router in (
+        output.router,
+        monitoring.router,
+        monitoring.probes,
+        admin.router,
+        models.router,
+    ):
+        api.include_router(router)
+    api.mount("/static", StaticFiles(directory=CONSOLE))
+    api.add_route("/", lambda _: FileResponse(CONSOLE / "index.html", headers=_PAGE_HEADERS))
+    for kind in EXPECTED_ERRORS:
+        api.add_exception_handler(kind, _expected_error)
+    api.add_exception_handler(RequestValidationError, _invalid_input)
+    api.add_exception_handler(ValidationError, _invalid_input)
+    return api
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    status, content, fields = refusal(error)
-    return Response(content, status, {name.decode(): value.decode() for name, value in fields})
+async def _expected_error(request: Request, error: Exception) -> Response:
+    return error_response(error)
 
 
-async def _refuse_invalid(request: Request, error: Any) -> Response:
+async def _invalid_input(request: Request, error: Any) -> Response:
     """FastAPI's own answer echoes the input, and fails when that holds NaN."""
     first = error.errors()[0]
     place = "".join(f"{part}: " for part in first["loc"][-1:])
-    return JSONResponse({"detail": place + first["msg"].removeprefix("Value error, ")}, 422)
+    return json_response({"detail": place + first["msg"].removeprefix("Value error, ")}, 422)

@@ -1,81 +1,88 @@
-"""Read a request's body into a batch, within the limits."""
+"""The decode stage over HTTP: receive request bodies, and read them as one batch."""
 
 import asyncio
 import gzip
 import io
 import re
 import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from fastapi import HTTPException, Request
 
 from latentwatch.batch import Batch
-from latentwatch.errors import LatentwatchError, TooLargeError
+from latentwatch.errors import LatentwatchError
 from latentwatch.formats import block
-from latentwatch.formats.json import MAX_RECORDS
-from latentwatch.formats.records import RecordReader
-from latentwatch_service.api.auth import Headers
-from latentwatch_service.worker.entries import MAX_BODY_BYTES
+from latentwatch.formats.json import JsonReader
+from latentwatch.formats.records import Decoded, combine
+from latentwatch.limits import MAX_BODY_BYTES, check_body_size, check_table_size
 
-ARROW = b"\xff\xff\xff\xff"
-LARGE_BYTES = 2 * 2**20  # a larger body is read in a thread, so that other requests go on
+ARROW = b"\xff\xff\xff\xff"  # the first bytes of an Arrow stream
+HEADER_LINES = 100  # that a CSV body may have beside its records
 
-_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*([{\[]|$)")
+is_json = re.compile(rb"(\xef\xbb\xbf)?\s*([{\[]|$)").match
 
 
-async def receive_body(receive: Receive, headers: Headers) -> bytes:
-    _check_size(int(headers.get(b"content-length", 0)))
-    chunks, size, more = [], 0, True
-    while more:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        chunks.append(message["body"])
-        _check_size(size := size + len(message["body"]))
-        more = message["more_body"]
+@dataclass(frozen=True, slots=True)
+class DecodedBodies:
+    batch: Batch
+    bounds: list[tuple[int, int]]  # each body's rows in the batch
+    errors: dict[int, LatentwatchError]  # for each body that could not be read, and has no rows
+
+
+async def receive_body(request: Request) -> bytes:
+    headers = dict(request.scope["headers"])
+    check_body_size(int(headers.get(b"content-length", 0)))
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        check_body_size(size := size + len(chunk))
     body = b"".join(chunks)
     encoding = headers.get(b"content-encoding", b"identity").lower()
-    if encoding == b"identity":
-        return body
-    if encoding != b"gzip":
-        raise HTTPException(415, "the only Content-Encoding that is taken is gzip")
-    try:
-        body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise LatentwatchError(f"the body is not gzip: {error}") from None
-    _check_size(len(body))
-    return body
+    if encoding not in (b"identity", b"gzip"):
+        raise HTTPException(415, "gzip is the only Content-Encoding that is supported")
+    return await asyncio.to_thread(_gunzip, body) if encoding == b"gzip" else body
 
 
-async def read_body(body: bytes, reader: RecordReader) -> Batch:
-    if len(body) < LARGE_BYTES:
-        return _read_body(body, reader)
-    return await asyncio.to_thread(_read_body, body, reader)
+def decode_bodies(bodies: Sequence[bytes], reader: JsonReader) -> DecodedBodies:
+    parts, counts, errors = [], [], {}
+    for number, body in enumerate(bodies):
+        try:
+            parts.append(_decode(body, reader))
+            counts.append(len(parts[-1]))
+        except LatentwatchError as error:
+            errors[number] = error
+            counts.append(0)
+    bounds = list(pairwise(accumulate(counts, initial=0)))
+    return DecodedBodies(combine(parts, reader.columns), bounds, errors)
 
 
-def _read_body(body: bytes, reader: RecordReader) -> Batch:
-    """The form is told by the first bytes, since senders seldom set the content type."""
-    if _JSON.match(body):
+def _decode(body: bytes, reader: JsonReader) -> Decoded:
+    """The first bytes tell the format, since senders seldom set the content type."""
+    if is_json(body):
         return reader.read(body)
     if body.startswith(block.MAGIC):
         return block.decode(body, reader.columns)
-    if body.startswith(ARROW):  # imported late: a service that gets only JSON needs no polars
-        from latentwatch_service.api.arrow import read_arrow
-
-        return read_arrow(body, reader.columns)
-    from latentwatch.tables.frames import to_padded_batch
+    # These need polars, which a service that gets only JSON never loads.
+    from latentwatch.formats.arrow import read_arrow
+    from latentwatch.formats.frame import read_frame
     from latentwatch.tables.reader import Reader
 
-    if max(body.count(b"\n"), body.count(b"\r")) > MAX_RECORDS + 100:
-        raise TooLargeError(f"the body holds over {MAX_RECORDS:,} rows; send it in parts")
+    if body.startswith(ARROW):
+        return read_arrow(body, reader.columns)
+    check_table_size(max(body.count(b"\n"), body.count(b"\r")) - HEADER_LINES)
     try:
         table = Reader(reader.columns).read_bytes(body)
     except LatentwatchError as error:
         raise LatentwatchError(f"the body is not JSON, and as CSV: {error}") from None
-    return to_padded_batch(table, reader.columns)
+    return read_frame(table, reader.columns)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise TooLargeError(f"the body is over {MAX_BODY_BYTES // 2**20} MiB; send it in parts")
+def _gunzip(body: bytes) -> bytes:
+    try:
+        body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise LatentwatchError(f"the body is not gzip: {error}") from None
+    check_body_size(len(body))
+    return body

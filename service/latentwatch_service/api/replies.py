@@ -1,61 +1,59 @@
-"""What the record routes answer, and how any refusal is worded."""
+"""The replies of the two record routes, and the reply to any error."""
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
+from fastapi import Response
 from starlette.exceptions import HTTPException
 
 from latentwatch.errors import LatentwatchError, TooLargeError
-from latentwatch.model.model import Scores
 from latentwatch.streams.connect import REDIS_ERRORS
+from latentwatch_service.api.body import DecodedBodies
 
-Fields = tuple[tuple[bytes, bytes], ...]
-Json = dict[str, Any]
-
-REFUSALS = (HTTPException, LatentwatchError, *REDIS_ERRORS)
+EXPECTED_ERRORS = (HTTPException, LatentwatchError, *REDIS_ERRORS)
 RETRY_SOON = {"Retry-After": "1"}
-JSON_FIELDS: Fields = ((b"content-type", b"application/json"),)
-ARROW_FIELDS: Fields = ((b"content-type", b"application/vnd.apache.arrow.stream"),)
 
-encode = msgspec.json.Encoder().encode  # NaN becomes null
+_encode = msgspec.json.Encoder().encode  # NaN becomes null
 
 
-class Reply(NamedTuple):
-    status: int
-    content: bytes
-    fields: Fields = JSON_FIELDS
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(_encode(content), status, media_type="application/json")
 
 
-def verdicts(scores: Scores, counts: Sequence[int]) -> list[Json]:
-    """One for each of the requests that were scored together."""
-    score, error = scores.score.tolist(), scores.reconstruction_error.tolist()
-    is_anomaly, threshold = scores.is_anomaly.tolist(), scores.threshold
-    for row in scores.rejected:
-        is_anomaly[row] = None
-    return [
-        {
-            "threshold": threshold,
-            "score": score[start:stop],
-            "reconstruction_error": error[start:stop],
-            "is_anomaly": is_anomaly[start:stop],
-            "rejected": (),
-        }
-        for start, stop in pairwise(accumulate(counts, initial=0))
-    ]
-
-
-def listed(rejected: Mapping[int, str]) -> list[Json]:
-    return [{"index": row, "reason": rejected[row]} for row in sorted(rejected)]
-
-
-def refusal(error: Exception) -> Reply:
-    """For any of `REFUSALS`."""
+def error_response(error: Exception) -> Response:
+    """For any of `EXPECTED_ERRORS`."""
     if isinstance(error, LatentwatchError):
         error = HTTPException(413 if isinstance(error, TooLargeError) else 422, str(error))
     elif not isinstance(error, HTTPException):
         detail = f"Redis is unreachable or full ({error}); try again, with the same Idempotency-Key"
         error = HTTPException(503, detail, RETRY_SOON)
-    fields = [(name.encode(), value.encode()) for name, value in (error.headers or {}).items()]
-    return Reply(error.status_code, encode({"detail": error.detail}), (*JSON_FIELDS, *fields))
+    response = json_response({"detail": error.detail}, error.status_code)
+    response.headers.update(error.headers or {})
+    return response
+
+
+def record_responses(
+    decoded: DecodedBodies,
+    sensors: Sequence[str],
+    status: int,
+    content_for: Callable[[slice, int], dict[str, Any]],
+) -> list[Response]:
+    """A reply for each body. `content_for` is given its rows, and how many of them are usable."""
+    rejected, missing = decoded.batch.rejected, decoded.batch.missing(sensors)
+
+    def respond(start: int, stop: int) -> Response:
+        rows = range(start, stop) if rejected or missing else ()
+        rejections = [{"index": x - start, "reason": rejected[x]} for x in rows if x in rejected]
+        content = content_for(slice(start, stop), stop - start - len(rejections))
+        content["rejected"] = rejections
+        if gaps := [{"index": x - start, "sensors": missing[x]} for x in rows if x in missing]:
+            content["missing"] = gaps
+        if rejections and len(rejections) == stop - start:
+            content["detail"] = f"no record is usable: {rejected[start]}"
+        return json_response(content, 422 if "detail" in content else status)
+
+    return [
+        error_response(decoded.errors[number]) if number in decoded.errors else respond(*bounds)
+        for number, bounds in enumerate(decoded.bounds)
+    ]

@@ -5,16 +5,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from latentwatch.model.manifest import HIGHEST_RATE, LOWEST_RATE
-from latentwatch.model.model import MAX_THRESHOLD, Model
+from latentwatch.model.model import MAX_THRESHOLD
+
+IDEMPOTENCY_KEY = {
+    "parameters": [{"name": "Idempotency-Key", "in": "header", "schema": {"type": "string"}}]
+}
 
 
-class Problem(BaseModel):
+class Error(BaseModel):
     detail: str = Field(description="The cause, and the remedy")
 
 
 class Rejection(BaseModel):
     index: int
-    reason: str = Field(examples=["sensor 'flow' holds 'x', which is not a number"])
+    reason: str = Field(examples=["no value for 'flow'; a score needs 2 of the 2 sensors"])
 
 
 class Missing(BaseModel):
@@ -37,7 +41,7 @@ class Scored(BaseModel):
     reconstruction_error: list[float | None] = Field(examples=[[0.01, 3.4, None]])
     is_anomaly: list[bool | None] = Field(examples=[[False, True, None]])
     rejected: list[Rejection] = Field(
-        examples=[[{"index": 2, "reason": "sensor 'flow' holds 'x', which is not a number"}]]
+        examples=[[{"index": 2, "reason": "no value for 'flow'; a score needs 2 of the 2 sensors"}]]
     )
     missing: list[Missing] = []
 
@@ -129,7 +133,7 @@ def json_body(schema: dict[str, Any], examples: dict[str, Any]) -> dict[str, Any
     return {"requestBody": {"required": True, "content": content}}
 
 
-def records_body(model: Model) -> dict[str, Any]:
+def records_body(sensors: tuple[str, ...]) -> dict[str, Any]:
     """The examples have the model's sensors, but no real reading: the document needs no token."""
     name = {"type": ["string", "number"]}
     record = {
@@ -142,7 +146,7 @@ def records_body(model: Model) -> dict[str, Any]:
         },
         "additionalProperties": True,
     }
-    readings = dict.fromkeys(model.sensors, 1.5)
+    readings = dict.fromkeys(sensors, 1.5)
     one = {"asset": "pump-1", "time": "2026-01-01T08:00:00Z", "id": "a1", **readings}
     return json_body(
         {"anyOf": [record, {"type": "array", "items": record}]},

@@ -1,4 +1,4 @@
-"""A served model with its settings, kept in step with what Redis says of them."""
+"""A served model with its settings, kept in step with Redis."""
 
 import asyncio
 import logging
@@ -7,29 +7,31 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from latentwatch.errors import LatentwatchError
-from latentwatch.formats.records import RecordReader
+from latentwatch.formats.json import JsonReader
 from latentwatch.model.model import Model
 from latentwatch.model.runtime import DeviceChoice
+from latentwatch_service.monitoring.metrics import Metrics
 from latentwatch_service.storage.settings import Settings
 from latentwatch_service.storage.store import Store
+from latentwatch_service.threads import Threads
 
 log = logging.getLogger("latentwatch")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Active:
-    """What judges records. A change replaces it whole, so no record sees half of one."""
+class LoadedSettings:
+    """Settings with their models. A change replaces it whole, so no record sees half of one."""
 
+    settings: Settings
     model: Model
     shadow: Model | None
-    reader: RecordReader
-    settings: Settings
+    reader: JsonReader
     threshold: float
     false_alarm_rate: float | None
 
     @classmethod
-    def of(cls, settings: Settings, model: Model, shadow: Model | None = None) -> "Active":
-        return cls(model, shadow, RecordReader(model.manifest), settings, *settings.resolve(model))
+    def of(cls, settings: Settings, model: Model, shadow: Model | None = None) -> "LoadedSettings":
+        return cls(settings, model, shadow, JsonReader(model.manifest), *settings.resolve(model))
 
     @property
     def models(self) -> list[Model]:
@@ -38,16 +40,16 @@ class Active:
 
 class Detector:
     def __init__(self, name: str, model: Model, store: Store) -> None:
-        self.name = name
-        self.store = store
-        self.active = Active.of(Settings(model=model.id, given=model.id), model)
+        self.name, self.store, self.metrics = name, store, Metrics(name)
+        self.active = LoadedSettings.of(Settings(model=model.id, given=model.id), model)
+        self.replicas, self._given = [store.replica], model
+        self.request_threads, self.worker_threads = Threads(), Threads()
         self._device: DeviceChoice = "auto" if model.runtime.spare else model.runtime.device
-        self.replicas = [store.replica]
-        self._in_turn = asyncio.Lock()  # or a slow reply could bring back older settings
+        self._lock = asyncio.Lock()  # or a slow reply could bring back older settings
 
-    async def enrol(self, partitions: int | None) -> None:
-        """A file that differs from the one last given becomes active. A restart changes nothing."""
-        given = self.active.model
+    async def register(self, partitions: int | None) -> None:
+        """Join the detector in Redis. A model file other than the last one given becomes active."""
+        given = self._given
         while True:
             old, _ = await self.store.poll()
             new = base = old or self.active.settings
@@ -57,26 +59,37 @@ class Detector:
                 new = new.revised(partitions=partitions or base.partitions)
             if new is old:
                 return await self.refresh()
-            if await self._settle(old, await self._load(new) or self._alone(new), "start", [given]):
+            loaded = await self._load(new, [given]) or self._with_own_model(new)
+            if await self._save(old, loaded, "start", [given]):
                 return None
 
     async def refresh(self, heartbeat: bool = False) -> None:
-        async with self._in_turn:
+        async with self._lock:
             await self._refresh(heartbeat)
 
     async def change(
         self, revise: Callable[[Settings], Settings], by: str, upload: Model | None = None
-    ) -> Active:
+    ) -> LoadedSettings:
         uploads = [upload] if upload else []
-        async with self._in_turn:
+        async with self._lock:
             while True:
                 await self._refresh()
                 old = self.active.settings
                 new = await self._load(revise(old), uploads)
                 if new is None:
                     raise LatentwatchError("Redis no longer holds that model; upload it again")
-                if await self._settle(old, new, by, uploads):
+                if await self._save(old, new, by, uploads):
                     return new
+
+    async def load(self, settings: Settings, at_hand: Sequence[Model] = ()) -> LoadedSettings:
+        """Load settings that may be outdated. If their model is gone, the current ones stand in."""
+        if settings.revision == self.active.settings.revision:
+            return self.active
+        loaded = await self._load(settings, at_hand)
+        return loaded or await self._load(settings.revised(shadow=None), at_hand) or self.active
+
+    async def open_model(self, content: bytes) -> Model:
+        return await asyncio.to_thread(Model, content, self._device)
 
     async def _refresh(self, heartbeat: bool = False) -> None:
         stored, replicas = await self.store.poll(heartbeat)
@@ -90,35 +103,33 @@ class Detector:
             self.active = active
             return
         log.warning("%s: Redis has lost the settings or a model; restoring them", self.name)
-        restored = self._alone(stored or self.active.settings)
-        await self._settle(stored, restored, "restore", [restored.model])
+        restored = self._with_own_model(stored or self.active.settings)
+        await self._save(stored, restored, "restore", [restored.model])
 
-    def _alone(self, settings: Settings) -> Active:
+    def _with_own_model(self, settings: Settings) -> LoadedSettings:
         """The settings with no model but the one that this replica runs."""
         model = self.active.model
-        return Active.of(settings.revised(model=model.id, previous=None, shadow=None), model)
+        settings = settings.revised(model=model.id, previous=None, shadow=None)
+        return LoadedSettings.of(settings, model)
 
-    async def _load(self, settings: Settings, uploads: Sequence[Model] = ()) -> Active | None:
-        """None if a model that the settings name is nowhere to be had."""
-        models = {model.id: model for model in (*self.active.models, *uploads)}
+    async def _load(
+        self, settings: Settings, at_hand: Sequence[Model] = ()
+    ) -> LoadedSettings | None:
+        """None if one of the settings' models is neither in memory nor in Redis."""
+        models = {model.id: model for model in (*self.active.models, *at_hand)}
         for wanted in filter(None, (settings.model, settings.shadow)):
             if wanted not in models:
                 if not (content := await self.store.model_file(wanted)):
                     return None
-                models[wanted] = await self.open(content)
-        return Active.of(settings, models[settings.model], models.get(settings.shadow or ""))
+                models[wanted] = await self.open_model(content)
+        shadow = models.get(settings.shadow or "")
+        return LoadedSettings.of(settings, models[settings.model], shadow)
 
-    async def as_it_was(self, settings: Settings) -> Active | None:
-        """Under earlier settings. A shadow that has been dropped since is left out."""
-        return await self._load(settings) or await self._load(settings.revised(shadow=None))
-
-    async def open(self, content: bytes) -> Model:
-        return await asyncio.to_thread(Model, content, self._device)
-
-    async def _settle(
-        self, old: Settings | None, new: Active, by: str, files: Sequence[Model]
+    async def _save(
+        self, old: Settings | None, new: LoadedSettings, by: str, models: Sequence[Model]
     ) -> bool:
-        note = {
+        """False if someone else changed the settings first."""
+        entry = {
             "time": datetime.now(UTC),
             "by": by,
             "model": new.model.id,
@@ -127,12 +138,12 @@ class Detector:
             "false_alarm_rate": new.false_alarm_rate,
             "rules": new.settings.rules,
         }
-        outcome = await self.store.settle(old, new.settings, new.model.manifest, note, files)
+        outcome = await self.store.configure(old, new.settings, new.model.manifest, entry, models)
         if old and outcome == "not drained":
             raise LatentwatchError(
                 f"{self.name} has unscored records in its {old.partitions} partition(s); serve "
                 f"with --partitions {old.partitions} until the backlog is 0, then change it"
             )
-        if outcome == "settled":
+        if outcome == "done":
             self.active = new
-        return outcome == "settled"
+        return outcome == "done"

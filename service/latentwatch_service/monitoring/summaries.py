@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from latentwatch.batch import Floats
-from latentwatch.model.model import Model, Scores
+from latentwatch.model.model import Model
+from latentwatch.model.scores import Scores
 
 BINS_PER_DECADE = 40
 LOWEST, HIGHEST = 1e-9, 1e12  # scores beyond are counted at the edge
@@ -38,7 +39,7 @@ class SummaryBuilder:
     """Keeps what the next pulse needs, at a cost that does not grow with the traffic."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._random = model, np.random.default_rng(0)
+        self.model, self._random = model, np.random.default_rng(0)
         self._start()
 
     def _start(self) -> None:
@@ -47,13 +48,14 @@ class SummaryBuilder:
         self._highest: dict[str, float] = {}
         self._assets, self._tags, self._looks = Counter[str](), Counter[str](), 0
 
-    def add(self, scores: Scores, flagged: Sequence[int]) -> None:
-        if not scores.parts and not flagged:
+    def add(self, scores: Scores) -> None:
+        flagged = scores.attribution.rows.tolist()
+        if not scores.groups and not flagged:
             return
         self._scores.append(scores.score)
         rows, batch = list(flagged), scores.batch
-        if self._looks < MOST_LOOKS and scores.parts:
-            inputs = scores.parts[-1].inputs
+        if self._looks < MOST_LOOKS and scores.groups:
+            inputs = scores.groups[-1].inputs
             count = max(LOOKS, min(len(inputs), (MOST_LOOKS - self._looks) // 2))
             self._inputs.append(inputs[self._random.permutation(len(inputs))[:count]])
             self._looks += len(self._inputs[-1])
@@ -66,23 +68,23 @@ class SummaryBuilder:
             if score > self._highest.get(asset, 0):
                 self._highest[asset] = score
         self._assets.update(assets[: len(flagged)])
-        for tag in self._model.manifest.tag_columns:
+        for tag in self.model.manifest.tag_columns:
             self._tags.update(f"{tag}: {value}" for value in sample.meta[tag][: len(flagged)])
 
     def take(self, now: float) -> list[bytes]:
         if not self._scores:
             return []
-        scores, graph = np.concatenate(self._scores), self._model.graph
+        scores, graph = np.concatenate(self._scores), self.model.graph
         scores = scores[~np.isnan(scores)]
         first = round(np.log10(LOWEST) * BINS_PER_DECADE)
         places = np.log10(scores.clip(LOWEST, HIGHEST)) * BINS_PER_DECADE - first
         counts = np.bincount(places.astype(int))
         inputs = np.concatenate([*self._inputs, graph.centre[None]])  # never empty
         shifts = np.nan_to_num((inputs - graph.centre) / graph.scale).clip(-10, 10).mean(axis=0)
-        low, high = np.array(self._model.manifest.usual_range).T
+        low, high = np.array(self.model.manifest.usual_range).T
         outside = ((inputs < low) | (inputs > high)).sum(axis=0) / max(self._looks, 1)
         pulse = ScoreSummary(
-            model=self._model.id,
+            model=self.model.id,
             time=now,
             records=len(scores),
             flagged=self._assets.total(),

@@ -18,7 +18,6 @@ import msgspec
 from latentwatch.errors import LatentwatchError
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.detector.detector import Detector
-from latentwatch_service.monitoring.metrics import Metrics
 
 log = logging.getLogger("latentwatch")
 
@@ -52,7 +51,7 @@ class Webhook:
         }
 
 
-async def deliver(webhook: Webhook, detector: Detector, metrics: Metrics) -> None:
+async def deliver(webhook: Webhook, detector: Detector) -> None:
     """In order, and at least once."""
     import httpx
 
@@ -66,7 +65,7 @@ async def deliver(webhook: Webhook, detector: Detector, metrics: Metrics) -> Non
             problem = type(error).__name__
         if problem:
             log.warning("%s: the webhook failed: %s", detector.name, problem)
-        metrics.counts["webhook_failures" if problem else "webhook_deliveries"] += 1
+        (detector.metrics.delivery_failures if problem else detector.metrics.deliveries).inc()
         return not problem
 
     store = detector.store
@@ -89,5 +88,5 @@ async def deliver(webhook: Webhook, detector: Detector, metrics: Metrics) -> Non
                         pause = min(2 * pause, LONGEST_PAUSE)
                     await store.move_webhook_cursor(entry_id)
             except REDIS_ERRORS:
-                page = []  # the crew reports it
+                page = []  # the supervisor reports it
             await asyncio.sleep(0 if page else POLL_SECONDS)

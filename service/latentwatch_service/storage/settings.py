@@ -1,4 +1,4 @@
-"""What operators have chosen for a detector. Redis holds it, and every replica follows."""
+"""A detector's settings. Redis holds them, and every replica follows."""
 
 import secrets
 from typing import Any, Self
@@ -6,7 +6,7 @@ from typing import Any, Self
 import msgspec
 
 from latentwatch.errors import LatentwatchError
-from latentwatch.incidents import Rules
+from latentwatch.incidents.types import Rules
 from latentwatch.model.model import Model
 
 FORMAT = 1  # of all a detector's keys
@@ -25,7 +25,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     rules: Rules = Rules()
 
     @classmethod
-    def decode(cls, content: str) -> Self:
+    def decode(cls, content: bytes) -> Self:
         version = msgspec.json.decode(content)["format"]
         if version > FORMAT:
             raise LatentwatchError(
@@ -33,6 +33,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 f"reads up to {FORMAT}; upgrade"
             )
         return msgspec.json.decode(content, type=cls)
+
+    @property
+    def compared(self) -> str:
+        """Names the pair of models whose verdicts are being compared."""
+        return f"{self.model} {self.shadow or 'false'}"
 
     def revised(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, revision=secrets.token_hex(8), **changes)

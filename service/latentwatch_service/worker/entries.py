@@ -1,109 +1,111 @@
-"""Read stream entries (blocks, JSON bodies and pairs, in any mix) as one batch."""
+"""The decode stage on the stream: read entries (blocks, JSON and pairs, in any mix) as a batch."""
 
 import json
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from operator import itemgetter
+from dataclasses import dataclass
+from functools import cached_property
 
-import msgspec
 import numpy as np
 
 from latentwatch.batch import Batch, Floats
+from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats import block
-from latentwatch.formats.json import decode_any
-from latentwatch.formats.records import RecordReader, Rows
-from latentwatch.model.manifest import Columns
+from latentwatch.formats.json import JsonReader, parse_records
+from latentwatch.formats.pairs import PairsReader
+from latentwatch.formats.records import Decoded, combine
+from latentwatch.limits import MAX_BODY_BYTES
+from latentwatch_service.storage import control
+from latentwatch_service.storage.partition import Entry, Span
 
-Entry = tuple[bytes, list[bytes]]  # its id; then name, value, name, value...
-
-RESET = b"\x00LWR"  # then an asset. It travels with the records, so that it keeps its place.
-MAX_BODY_BYTES = 16 * 2**20
-PAIR_BYTES = 200  # as Python objects; counted so, few enough come at once to stay in the cache
-READ_BYTES = 4 * 2**20  # one commit takes entries until it has this much...
-READ_RECORDS = 8192  # ...or this many records, each of which may become an event
-
-_decode_floats = msgspec.json.Decoder(list[float]).decode
+PAIR_BYTES = 200  # the memory of one pair as Python objects
+BATCH_BYTES = 4 * 2**20  # one commit takes entries until it has this much...
+BATCH_RECORDS = 8192  # ...or this many records, each of which may become an event
 
 
-@dataclass(slots=True)
+@dataclass
 class EntryBatch:
-    """A run of one partition's entries, and where in them each record came from."""
+    """A run of one partition's entries, decoded."""
 
-    partition: int
-    after: str  # the cursor that it follows
-    batch: Batch = field(init=False)
-    entries: Sequence[Entry] = ()
-    starts: list[int] = field(default_factory=list)  # each entry's first row in the batch
+    entries: Sequence[Entry]
+    batch: Batch
+    starts: list[int]  # each entry's first row in the batch
+    size: int  # bytes, roughly
     surplus: int = 0  # records in blocks, beyond one for each block
-    size: int = 0  # bytes, roughly
-    reset: str | None = None  # an asset whose history ends with this run
 
-    @property
-    def last(self) -> str:
-        return self.entries[-1][0].decode() if self.entries else self.after
+    def span(self, after: str) -> Span:
+        last = self.entries[-1][0].decode() if self.entries else after
+        return Span(after, last, len(self.entries), self.surplus)
 
     def origin(self, row: int) -> tuple[Entry, int]:
         """The entry that held a row, and the row's place in it."""
         entry = bisect_right(self.starts, row) - 1
         return self.entries[entry], row - self.starts[entry]
 
+    @cached_property
     def arrivals(self) -> Floats:
-        """When Redis received each record, in seconds."""
-        ids = b",".join(map(itemgetter(0), self.entries)).replace(b"-", b",")
-        arrived = np.array(_decode_floats(b"[%b]" % ids)[::2])  # milliseconds, sequence, ...
-        return np.repeat(arrived / 1000, np.diff(np.array([*self.starts, len(self.batch)])))
+        """When Redis received each record, in seconds. An entry's id starts with that time."""
+        arrived = np.array(
+            [int(entry_id.partition(b"-")[0]) for entry_id, _ in self.entries], float
+        )
+        return np.repeat(arrived / 1000, np.diff([*self.starts, len(self.batch)]))
 
 
-def read_entries(
-    entries: Sequence[Entry], reader: RecordReader, partition: int, after: str
-) -> EntryBatch:
-    """Take entries from the front until the budget is spent, or up to and with a reset."""
-    entry_batch = EntryBatch(partition, after)
+def decode_entries(entries: Sequence[Entry], reader: JsonReader) -> EntryBatch:
+    """Take entries from the front until the batch is full, or up to the next control message."""
     bodies = [pairs[1] for _, pairs in entries if len(pairs) == 2 and pairs[0] == b"body"]
     size = sum(map(len, bodies))
-    if len(bodies) == len(entries) and size < READ_BYTES and (clean := reader.read_each(bodies)):
-        entry_batch.batch, entry_batch.entries, entry_batch.size = clean, entries, size
-        entry_batch.starts = list(range(len(entries)))
-        return entry_batch
-    batches: list[Batch] = []
-    rows, done = Rows(), 0  # records since the last block, and those before them
+    if (
+        0 < len(bodies) == len(entries)
+        and size < BATCH_BYTES
+        and (batch := reader.read_each(bodies))
+    ):
+        return EntryBatch(entries, batch, list(range(len(entries))), size)
+
+    columns, parts, starts = reader.columns, list[Decoded](), list[int]()
+    size = records = surplus = 0
+    pairs_reader = None
     for _, pairs in entries:
-        start = done + len(rows.rows)
-        if entry_batch.size >= READ_BYTES or start >= READ_RECORDS:
-            break
-        entry_batch.starts.append(start)
         names = pairs[::2]
+        body = pairs[2 * names.index(b"body") + 1] if b"body" in names else None
+        is_control = len(pairs) == 2 and body and body.startswith(control.PREFIXES)
+        if size >= BATCH_BYTES or records >= BATCH_RECORDS or (is_control and starts):
+            break
+        starts.append(records)
+        size += PAIR_BYTES * len(names) if body is None else len(body)
         try:
-            if b"body" not in names:
-                entry_batch.size += PAIR_BYTES * len(names)
-                reader.add_pairs(rows, names, pairs)
-                continue
-            body = pairs[2 * names.index(b"body") + 1]
-            entry_batch.size += len(body)
-            if len(body) > MAX_BODY_BYTES:
+            if body is None:
+                if pairs_reader is None or pairs_reader.names != names:
+                    pairs_reader = PairsReader(columns, names)
+                parts.append(pairs_reader.read(pairs))
+            elif len(body) > MAX_BODY_BYTES:
                 raise LatentwatchError(f"the entry is over {MAX_BODY_BYTES // 2**20} MiB")
-            if not body.startswith((block.MAGIC, RESET)):
-                reader.add_json(rows, body)
-            elif body.startswith(RESET):
-                entry_batch.reset = body.removeprefix(RESET).decode(errors="replace")
-                break
+            elif is_control and control.decode(body):
+                continue
+            elif body.startswith(block.MAGIC):
+                parts.append(block.decode(body, columns))
+                surplus += max(len(parts[-1]) - 1, 0)
             else:
-                batch = block.decode(body, reader.columns)
-                batches += [reader.batch(rows), batch] if rows.rows else [batch]
-                rows, done = Rows(), start + len(batch)
-                entry_batch.surplus += len(batch) - 1
+                parts.append(reader.read(body))
         except LatentwatchError as error:
-            reader.reject(rows, str(error))
-    if rows.rows or not batches:
-        batches.append(reader.batch(rows))
-    entry_batch.entries, entry_batch.batch = (
-        entries[: len(entry_batch.starts)],
-        Batch.concatenate(batches),
-    )
-    return entry_batch
+            parts.append(Batch.rejection(columns, str(error)))
+        records += len(parts[-1])
+    batch = combine(parts, columns)
+    return EntryBatch(entries[: len(starts)], batch, starts, size, surplus)
+
+
+def control_message(entry: Entry) -> control.Control | None:
+    """None for any other entry. A damaged message becomes a dead letter in `decode_entries`."""
+    if (
+        len(pairs := entry[1]) == 2
+        and pairs[0] == b"body"
+        and pairs[1].startswith(control.PREFIXES)
+    ):
+        with suppress(LatentwatchError):
+            return control.decode(pairs[1])
+    return None
 
 
 def originals(entry: Entry, columns: Columns) -> Callable[[int], str]:
@@ -117,10 +119,10 @@ def originals(entry: Entry, columns: Columns) -> Callable[[int], str]:
         if body.startswith(block.MAGIC):
             sensors, values, meta = block.unpack(body)
             return lambda row: _as_json(
-                {key: column[row] for key, column in meta.items()}
+                {role: column[row] for role, column in meta.items()}
                 | dict(zip(sensors, values[row].tolist(), strict=True))
             )
-        if len(body) <= MAX_BODY_BYTES and len(items := decode_any(body, columns)) > 1:
+        if len(body) <= MAX_BODY_BYTES and len(items := parse_records(body, columns)) > 1:
             return lambda row: _as_json(items[row])
     return lambda _: _as_text(body[: 2**20])
 

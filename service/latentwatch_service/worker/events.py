@@ -1,16 +1,16 @@
-"""Judge a run of entries: which records become events, and which dead letters."""
+"""Encode a batch's events (flagged records) and dead letters (rejected ones)."""
 
-from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import groupby
 
 import msgspec
 
 from latentwatch.batch import Scalar
+from latentwatch.columns import Columns
 from latentwatch.formats.timestamps import format_time
 from latentwatch.model.attribution import SensorShare
-from latentwatch.model.manifest import Columns
-from latentwatch.model.model import Scores
+from latentwatch.model.model import Model
+from latentwatch.model.scores import Scores
 from latentwatch_service.worker.entries import EntryBatch, originals
 
 MAX_ORIGINAL = 32_768  # characters of a dead letter's original that are kept
@@ -40,28 +40,18 @@ class DeadLetter(msgspec.Struct):
     cut: bool
 
 
-def judge(
-    entry_batch: EntryBatch, scores: Scores, tops: Mapping[int, list[SensorShare]]
-) -> tuple[list[bytes], list[bytes]]:
-    """The events and the dead letters."""
-    letters = _dead_letters(entry_batch, scores.model.manifest)
-    return list(map(_encode, _events(entry_batch, scores, tops))), list(map(_encode, letters))
-
-
-def _events(
-    entry_batch: EntryBatch, scores: Scores, tops: Mapping[int, list[SensorShare]]
-) -> Iterator[Event]:
-    if not tops:
-        return
-    model, rows = scores.model, list(tops)
-    own = entry_batch.batch.take(rows)
-    meta, tags, missing = own.meta, model.manifest.tag_columns, own.missing(model.sensors)
+def events(partition: int, entry_batch: EntryBatch, scores: Scores, model: Model) -> list[bytes]:
+    rows, encoded = scores.attribution.rows.tolist(), []
+    if not rows:
+        return []
+    flagged = entry_batch.batch.take(rows)
+    meta, tags, missing = flagged.meta, model.manifest.tag_columns, flagged.missing(model.sensors)
     score, error = scores.score[rows].tolist(), scores.reconstruction_error[rows].tolist()
-    for at, (row, top_sensors) in enumerate(tops.items()):
+    for at, (row, top_sensors) in enumerate(zip(rows, scores.attribution.top_sensors, strict=True)):
         (entry_id, _), place = entry_batch.origin(row)
         time = meta["time"][at]
-        yield Event(
-            event_id=_event_id(entry_batch, entry_id, place),
+        event = Event(
+            event_id=_event_id(partition, entry_id, place),
             id=meta["id"][at],
             asset=meta["asset"][at],
             time=_arrival(entry_id) if time is None else time,
@@ -73,26 +63,29 @@ def _events(
             tags={tag: meta[tag][at] for tag in tags} if tags else {},
             missing=missing.get(at, []),
         )
+        encoded.append(_encode(event))
+    return encoded
 
 
-def _dead_letters(entry_batch: EntryBatch, columns: Columns) -> Iterator[DeadLetter]:
-    rejected = entry_batch.batch.rejected
+def dead_letters(partition: int, entry_batch: EntryBatch, columns: Columns) -> list[bytes]:
+    rejected, encoded = entry_batch.batch.rejected, []
     for entry, rows in groupby(sorted(rejected), lambda row: entry_batch.origin(row)[0]):
         original_of = originals(entry, columns)
         for row in rows:
-            place = entry_batch.origin(row)[1]
-            original = original_of(place)
-            yield DeadLetter(
-                event_id=_event_id(entry_batch, entry[0], place),
+            original = original_of(place := entry_batch.origin(row)[1])
+            letter = DeadLetter(
+                event_id=_event_id(partition, entry[0], place),
                 time=_arrival(entry[0]),
                 reason=rejected[row],
                 original=original[:MAX_ORIGINAL],
                 cut=len(original) > MAX_ORIGINAL,
             )
+            encoded.append(_encode(letter))
+    return encoded
 
 
-def _event_id(entry_batch: EntryBatch, entry_id: bytes, place: int) -> str:
-    return f"{entry_batch.partition}:{entry_id.decode()}:{place}"
+def _event_id(partition: int, entry_id: bytes, place: int) -> str:
+    return f"{partition}:{entry_id.decode()}:{place}"
 
 
 @lru_cache(1)  # the records of a block share it

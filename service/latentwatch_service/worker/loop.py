@@ -1,48 +1,30 @@
-"""Score one partition: read from the cursor, judge, commit, and again."""
+"""A worker scores one partition: read from the cursor, run the stages, commit, and repeat."""
 
 import asyncio
 import contextlib
 import logging
-import time
-
-import msgspec
 
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.detector.detector import Detector
-from latentwatch_service.history.retraining_buffer import RetrainingBuffer
-from latentwatch_service.monitoring.metrics import Metrics
-from latentwatch_service.monitoring.summaries import SummaryBuilder
-from latentwatch_service.storage.store import Cursors, Output
-from latentwatch_service.worker.checkpoint import hand_over
-from latentwatch_service.worker.entries import (
-    READ_BYTES,
-    READ_RECORDS,
-    Entry,
-    EntryBatch,
-    read_entries,
-)
-from latentwatch_service.worker.events import judge
-from latentwatch_service.worker.pipeline import Memory
+from latentwatch_service.storage.partition import Claim, Commit, Output, Partition, Span
+from latentwatch_service.storage.settings import Settings
+from latentwatch_service.worker import checkpoint
+from latentwatch_service.worker.prefetch import Prefetcher
+from latentwatch_service.worker.step import Step
 
 log = logging.getLogger("latentwatch")
 
 PAUSE = 0.1  # seconds before trying again
-SUMMARY_SECONDS = 1.0  # between checkpoints, pulses and looks for silent assets
-FEWEST_ENTRIES, MOST_ENTRIES = 4, 4096  # in one read
 FAILURES_TO_ALARM = 3
-TURNS_TO_SEND = 4  # of the event loop, before redis-py has written a command
 
 
 class Worker:
-    def __init__(self, detector: Detector, partition: int, metrics: Metrics, budget: int) -> None:
-        self._detector, self._partition = detector, partition
-        self._metrics, self._budget = metrics, budget
+    def __init__(self, detector: Detector, partition: int) -> None:
+        self._detector, self._partition = detector, Partition(detector.store, partition)
         self._name = f"{detector.name}, partition {partition}"
-        self._failures = 0
-        self._complaint = ""
-        self._ahead: asyncio.Task[list[Entry]] | None = None
+        self._failures, self._last_warning = 0, ""
         self._committing = asyncio.Lock()
-        self._task = asyncio.create_task(self._supervise())
+        self._task = asyncio.create_task(self._run_forever())
 
     @property
     def healthy(self) -> bool:
@@ -53,100 +35,60 @@ class Worker:
         while not self._task.done():
             async with self._committing:  # a commit that landed late would take the lease back
                 self._task.cancel()
-                if self._ahead:
-                    self._ahead.cancel()
             await asyncio.wait([self._task], timeout=PAUSE)
         with contextlib.suppress(*REDIS_ERRORS):  # then the lease lapses by itself
             if self._failures:  # a replay would only fail again
-                await self._detector.store.release(self._partition)
+                await self._partition.release()
             else:
-                await hand_over(self._detector, self._detector.active, self._partition)
+                await checkpoint.save_and_release(self._detector, self._partition)
 
-    async def _supervise(self) -> None:
-        """Whatever goes wrong, drop what is in hand and start again from Redis's cursor."""
+    async def _run_forever(self) -> None:
+        """After any failure, drop the state in memory and start again from what Redis holds."""
         while True:
             try:
-                cursors = await self._detector.store.claim(self._partition)
-                if cursors and await self._work(cursors):
-                    continue
+                if claim := await self._partition.claim():
+                    await self._run(claim)
             except REDIS_ERRORS as error:
-                self._complain(f"waiting for Redis: {error}")
+                self._warn(f"waiting for Redis: {error}")
             except Exception:
                 self._failures += 1
                 log.exception("%s: the worker failed, and starts again", self._name)
                 await asyncio.sleep(min(self._failures, 10) * 5 * PAUSE)
             await asyncio.sleep(PAUSE)
 
-    async def _work(self, cursors: Cursors) -> bool:
-        """Go on until a commit is refused or the settings change. True: start again at once."""
-        store, active, partition = self._detector.store, self._detector.active, self._partition
-        memory = await Memory.recall(self._detector, active, partition, cursors)
-        retraining_buffer, summary_builder = (
-            RetrainingBuffer(active.model.sensors),
-            SummaryBuilder(active.model),
-        )
-        self._ahead = None
-        cursor, count, now, summed_up = cursors.scored, FEWEST_ENTRIES, 0.0, time.monotonic()
-        while True:
-            entries = await (self._ahead or store.read(partition, cursor, count))
-            entry_batch = read_entries(entries, active.reader, partition, cursor)
-            await self._read_ahead(entry_batch, behind=len(entries) == count)
-            with self._metrics.inference(len(entry_batch.batch)):
-                found = memory.take_in(entry_batch)
-            retraining_buffer.add(entry_batch.batch, found.seconds)
-            summary_builder.add(found.scores, list(found.tops))
-            now = float(found.arrivals[-1]) if len(found.arrivals) else now
-
-            if sums_up := not entries or time.monotonic() > summed_up + SUMMARY_SECONDS:
-                summed_up = time.monotonic()
-            incidents = found.incidents + (memory.silences(now) if sums_up else [])
-            output = Output(
-                len(entry_batch.batch) - len(entry_batch.batch.rejected),
-                found.comparison,
-                *judge(entry_batch, found.scores, found.tops),
-                incidents=list(map(msgspec.json.encode, incidents)),
-                recent=retraining_buffer.take(sums_up),
-                pulse=summary_builder.take(time.time()) if sums_up else [],
-                checkpoint=memory.checkpoint(sums_up),
-            )
-            async with self._committing:  # with no entries, this mostly just renews the lease
-                commit = await store.commit(
-                    entry_batch, output, active.settings.revision, self._budget
-                )
+    async def _run(self, claim: Claim) -> None:
+        """Score batch after batch, until a commit is refused."""
+        detector, cursor = self._detector, claim.cursor
+        pipeline = await checkpoint.restore(detector, self._partition, claim)
+        step = Step(pipeline, self._partition.number, detector.metrics)
+        with contextlib.closing(Prefetcher(self._partition, cursor)) as prefetcher:
+            while True:
+                entries = await prefetcher.entries()
+                await pipeline.apply_control(entries, detector)
+                entry_batch, result, output = await detector.worker_threads.run(step.run, entries)
+                await prefetcher.advance(entry_batch)
+                span = entry_batch.span(cursor)
+                commit = await self._commit(span, output, pipeline.loaded.settings)
                 if commit.outcome != "committed":
-                    break
-                self._metrics.committed(found.scores, found.arrivals, output, commit)
-            cursor, count = entry_batch.last, _next_count(entry_batch)
-            now = now if entries else commit.at_ms / 1000
-            self._failures, self._complaint = 0, ""
-            if commit.lost:
-                message = "%s: %d unscored records were trimmed or deleted by someone else"
-                log.error(message, self._name, commit.lost)
+                    return await detector.refresh()
+                detector.metrics.count_commit(result.scores, entry_batch.arrivals, output, commit)
+                cursor, self._failures, self._last_warning = span.last, 0, ""
+                if not entries:
+                    step.now = commit.at_ms / 1000
+                if commit.lost:
+                    message = "%s: %d unscored records were trimmed or deleted by someone else"
+                    log.error(message, self._name, commit.lost)
 
-        if commit.outcome == "resettled":
-            await self._detector.refresh()
-        elif commit.outcome == "paused":
-            self._complain(f"paused until consumer group {commit.paused_by!r} catches up")
+    async def _commit(self, span: Span, output: Output, settings: Settings) -> Commit:
+        while True:
+            async with self._committing:
+                commit = await self._partition.commit(span, output, settings)
+            if commit.outcome != "paused":
+                return commit
+            self._warn(f"paused until consumer group {commit.paused_by!r} catches up")
             await asyncio.sleep(5 * PAUSE)
-        return commit.outcome == "resettled"
 
-    async def _read_ahead(self, entry_batch: EntryBatch, behind: bool) -> None:
-        """With a backlog, Redis prepares the next entries while these are scored."""
-        self._ahead = None
-        if behind:
-            store, count = self._detector.store, _next_count(entry_batch)
-            self._ahead = asyncio.create_task(store.read(self._partition, entry_batch.last, count))
-            self._ahead.add_done_callback(lambda read: read.cancelled() or read.exception())
-            for _ in range(TURNS_TO_SEND):
-                await asyncio.sleep(0)
-
-    def _complain(self, complaint: str) -> None:
-        if complaint != self._complaint:
-            log.warning("%s: %s", self._name, complaint)
-        self._complaint = complaint
-
-
-def _next_count(entry_batch: EntryBatch) -> int:
-    """XREAD limits only the number of entries, so guess how many the budget holds."""
-    spent = max(entry_batch.size / READ_BYTES, len(entry_batch.batch) / READ_RECORDS, 1 / 8)
-    return max(FEWEST_ENTRIES, min(MOST_ENTRIES, int(len(entry_batch.entries) / spent)))
+    def _warn(self, warning: str) -> None:
+        if warning != self._last_warning:
+            log.warning("%s: %s", self._name, warning)
+        self._last_warning = warning

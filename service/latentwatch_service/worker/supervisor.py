@@ -1,4 +1,4 @@
-"""This replica's workers for one detector: one for each partition that falls to it."""
+"""Run this replica's workers for one detector: one for each partition that is assigned to it."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,6 @@ import zlib
 
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.detector.detector import Detector
-from latentwatch_service.monitoring.metrics import Metrics
 from latentwatch_service.outputs.webhook import Webhook, deliver
 from latentwatch_service.worker.loop import Worker
 
@@ -17,18 +16,16 @@ HEARTBEAT = 0.25  # seconds
 
 
 class Supervisor:
-    def __init__(
-        self, detector: Detector, metrics: Metrics, output_budget: int, webhook: Webhook | None
-    ) -> None:
-        self._detector, self._metrics, self._budget = detector, metrics, output_budget
+    def __init__(self, detector: Detector, webhook: Webhook | None) -> None:
+        self.detector, self._webhook = detector, webhook
         self._workers: dict[int, Worker] = {}
-        self._webhook, self._delivery = webhook, list[asyncio.Task[None]]()
+        self._delivery: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     @property
     def healthy(self) -> bool:
-        stopped = any(task.done() for task in (self._task, *self._delivery))
+        stopped = self._task.done() or (self._delivery and self._delivery.done())
         return not stopped and all(worker.healthy for worker in self._workers.values())
 
     @property
@@ -36,38 +33,37 @@ class Supervisor:
         return sorted(self._workers)
 
     async def stop(self) -> None:
-        """Hand everything back, so that the other replicas need not wait for a lease to lapse."""
+        """Release the partitions, so that other replicas need not wait for the leases to lapse."""
         self._stopping.set()
         await asyncio.wait([self._task])
-        await self._staff(set())
+        await self._work_on(set())
         with contextlib.suppress(*REDIS_ERRORS):
-            await self._detector.store.leave()
+            await self.detector.store.leave()
 
     async def _run(self) -> None:
-        name, reachable = self._detector.name, True
+        name, reachable = self.detector.name, True
         while not self._stopping.is_set():
             try:
-                await self._detector.refresh(heartbeat=True)
+                await self.detector.refresh(heartbeat=True)
             except REDIS_ERRORS as error:
                 if reachable:
                     log.warning("%s: Redis is out of reach: %s", name, error)
                 reachable = False
             except Exception:
-                # The partitions must not stay with a replica that cannot follow the settings.
                 log.exception("%s: cannot follow the settings in Redis; restart this replica", name)
-                await self._staff(set())
+                await self._work_on(set())  # so that other replicas take the partitions
                 return
             else:
                 if not reachable:
                     log.info("%s: Redis is back", name)
                 reachable = True
-                await self._staff(self._share())
+                await self._work_on(self._assigned())
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), HEARTBEAT)
 
-    def _share(self) -> set[int]:
-        """Partitions are dealt out in turn. Each detector starts its deal at another replica."""
-        detector = self._detector
+    def _assigned(self) -> set[int]:
+        """Partitions go round robin to the replicas. Each detector starts at another one."""
+        detector = self.detector
         first, replicas = zlib.crc32(detector.name.encode()), detector.replicas
         return {
             partition
@@ -75,18 +71,15 @@ class Supervisor:
             if replicas[(first + partition) % len(replicas)] == detector.store.replica
         }
 
-    async def _staff(self, partitions: set[int]) -> None:
+    async def _work_on(self, partitions: set[int]) -> None:
+        """The replica that has partition 0 also delivers the webhook."""
         for partition in partitions - self._workers.keys():
-            self._workers[partition] = Worker(
-                self._detector, partition, self._metrics, self._budget
-            )
+            self._workers[partition] = Worker(self.detector, partition)
         leaving = [self._workers.pop(partition) for partition in self._workers.keys() - partitions]
-        if self._webhook and 0 in partitions and not self._delivery:  # so one replica delivers
-            self._delivery.append(
-                asyncio.create_task(deliver(self._webhook, self._detector, self._metrics))
-            )
+        if self._webhook and 0 in partitions and not self._delivery:
+            self._delivery = asyncio.create_task(deliver(self._webhook, self.detector))
         elif 0 not in partitions and self._delivery:
-            delivery = self._delivery.pop()
-            while delivery.cancel():  # until it holds, as in `Worker.stop`
+            delivery, self._delivery = self._delivery, None
+            while delivery.cancel():  # again if it is swallowed, as in `Worker.stop`
                 await asyncio.wait([delivery], timeout=HEARTBEAT)
         await asyncio.gather(*(worker.stop() for worker in leaving))

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from latentwatch.batch import Batch, Floats
+from latentwatch.batch import Batch, Floats, Ints, Mask
 from latentwatch.model.manifest import Blend
-from latentwatch.model.model import Model, Scores
-from latentwatch.model.scoring import Part
-from latentwatch.model.state import History, Ints, Mask
+from latentwatch.model.model import Model
+from latentwatch.model.scores import ScoredGroup, Scores
+from latentwatch.model.state import History
 from latentwatch_training.data.blocks import Blocks
 from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.statistics import thinned
@@ -89,13 +89,13 @@ def residual_scale(model: Model, inputs: Floats) -> tuple[float, ...]:
     return tuple(np.sqrt(own * own.mean()).tolist())
 
 
-def _term(place: int, part: Part) -> Floats | None:
+def _term(place: int, part: ScoredGroup) -> Floats | None:
     return part.terms[place] if place < len(part.terms) else None
 
 
-def _column(scores: Scores, pick: Callable[[Part], Floats | None]) -> Floats:
+def _column(scores: Scores, pick: Callable[[ScoredGroup], Floats | None]) -> Floats:
     column = np.zeros(len(scores))
-    for part in scores.parts:
+    for part in scores.groups:
         if (values := pick(part)) is not None:
             column[part.rows] = values
     return column

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from latentwatch.incidents.sensor_faults import EVERY, repeats
-from latentwatch.model.state import Runs
+from latentwatch.incidents.sensor_faults import EVERY, advance_repeats
+from latentwatch.runs import Runs
 from latentwatch_training.data.blocks import Blocks
 from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.statistics import thinned
@@ -23,7 +23,7 @@ def usual_range(blocks: Blocks) -> tuple[tuple[float, float], ...]:
 def stuck_looks(rows: TrainingRows) -> tuple[int, ...]:
     order = rows.by_asset[::EVERY]
     looks, shape = rows.values[order], (rows.slots.max() + 1, rows.values.shape[1])
-    counts = repeats(looks, Runs(rows.slots[order]), np.zeros(shape), np.zeros(shape, int))
+    counts = advance_repeats(looks, Runs(rows.slots[order]), np.zeros(shape), np.zeros(shape, int))
     counts[np.isnan(looks)] = 0
     limits = np.maximum(FEWEST_STUCK_LOOKS, STUCK_MARGIN * (counts.max(axis=0) + 1))
     return tuple(np.where(np.mean(counts > 0, axis=0) > STILL_SHARE, 0, limits).tolist())

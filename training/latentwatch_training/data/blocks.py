@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from latentwatch.batch import Floats
+from latentwatch.batch import Floats, Ints, Mask
 from latentwatch.errors import LatentwatchError
-from latentwatch.model.state import Ints, Mask
 from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.recipe import Recipe
 

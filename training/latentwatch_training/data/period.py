@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from latentwatch.batch import Floats
+from latentwatch.batch import Floats, Ints
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.timestamps import to_seconds
-from latentwatch.model.state import History, Ints, Runs
+from latentwatch.model.state import number_assets
+from latentwatch.runs import Runs
 from latentwatch_training.recipe import Recipe
 
 
@@ -18,7 +19,7 @@ def healthy_period(rows: Ints, assets: list[str], seconds: Floats, recipe: Recip
             kept &= ~within(seconds, period)
         rows = rows[kept[rows]]
     if recipe.first and len(rows):
-        slots = History().slots(assets, len(assets))[rows]
+        slots = number_assets(assets)[rows]
         order = np.argsort(slots, kind="stable")
         runs = Runs(slots[order])
         rows = rows[np.sort(order[np.arange(len(rows)) - runs.firsts[runs.run] < recipe.first])]

@@ -3,11 +3,12 @@
 import numpy as np
 from msgspec.structs import replace
 
-from latentwatch.batch import Floats
+from latentwatch.batch import Floats, Mask
 from latentwatch.errors import LatentwatchError, listing
+from latentwatch.model.alignment import AssetClock
 from latentwatch.model.manifest import AssetBaseline, Conditioning, Drift
-from latentwatch.model.preprocessing import BUCKETS, Preprocessor, look_back
-from latentwatch.model.state import History, Mask
+from latentwatch.model.preprocessing import BUCKETS, Preprocessor
+from latentwatch.model.state import History
 from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.statistics import filled, independent_samples, tamed
 from latentwatch_training.recipe import Recipe
@@ -66,8 +67,10 @@ def for_serving(plan: Conditioning) -> Conditioning:
 def conditioned(rows: TrainingRows, plan: Conditioning) -> tuple[Floats, Mask]:
     """The rows as the network will see them, and which had all the history that they need."""
     order = rows.by_asset
-    past = look_back(History.of(rows.assets), rows.slots[order], rows.seconds[order], plan, "")
-    inputs, warm = Preprocessor(plan, rows.survey.columns.sensors).apply(rows.values[order], past)
+    history, clock = History.of(rows.assets), AssetClock(plan.max_gap)
+    timeline = clock.advance(history, rows.slots[order], rows.seconds[order])
+    preprocessor = Preprocessor(plan, rows.survey.columns.sensors)
+    inputs, warm = preprocessor.apply(rows.values[order], timeline)
     back = np.argsort(order)
     return inputs[back], warm[back]
 

@@ -9,13 +9,14 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from latentwatch.batch import Floats, asset_names
+from latentwatch.batch import Floats, Ints, Mask, asset_names
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.formats.numbers import numbers as as_numbers
-from latentwatch.model.state import History, Ints, Mask
-from latentwatch.tables.frames import as_table, meta_scalars, paths_in, seconds, to_batch
+from latentwatch.formats.frame import meta_columns, seconds, to_batch
+from latentwatch.formats.series import as_numbers, as_scalars
+from latentwatch.model.state import number_assets
 from latentwatch.tables.reader import Reader
 from latentwatch.tables.roles import Survey, survey
+from latentwatch.tables.sources import as_table, paths_in
 from latentwatch_training.data.period import healthy_period
 from latentwatch_training.recipe import Recipe
 
@@ -39,7 +40,7 @@ class TrainingRows:
 
     @cached_property
     def slots(self) -> Ints:
-        return History().slots(self.assets, len(self.assets))
+        return number_assets(self.assets)
 
     @cached_property
     def by_asset(self) -> Ints:
@@ -80,7 +81,8 @@ def select_rows(data: object, recipe: Recipe) -> TrainingRows:
 
     found = examine(table)
     columns = found.columns
-    assets = asset_names(meta_scalars(table, columns, ["asset"]).get("asset"), len(table))
+    asset_column = meta_columns(table, columns).get("asset")
+    assets = asset_names(None if asset_column is None else as_scalars(asset_column), len(table))
     times = seconds(table, columns)
     numbers = _in_sequence(assets, times)
     numbers = healthy_period(numbers, assets, times, recipe)
@@ -133,7 +135,7 @@ def select_rows(data: object, recipe: Recipe) -> TrainingRows:
 
 def _in_sequence(assets: list[str], times: Floats) -> Ints:
     """The file's order, which keeps separate runs apart, unless it is shuffled or reversed."""
-    slots = History().slots(assets, len(assets))
+    slots = number_assets(assets)
     order = np.argsort(slots, kind="stable")
     backward = (np.diff(times[order]) < 0) & (np.diff(slots[order]) == 0)
     is_shuffled = backward.sum() > len(times) / 10

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from latentwatch.batch import Floats
-from latentwatch.model.state import Ints, Mask
+from latentwatch.batch import Floats, Ints, Mask
 from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.statistics import tamed, thinned, whitening
 

@@ -5,9 +5,8 @@ from collections import Counter
 import numpy as np
 import polars as pl
 
-from latentwatch.batch import Floats
-from latentwatch.model.model import Scores
-from latentwatch.model.state import Mask
+from latentwatch.batch import Floats, Mask
+from latentwatch.model.scores import Scores
 
 SAMPLE_VALUES = 2_000_000  # of all rows, and as many again of flagged ones
 
@@ -42,7 +41,7 @@ class ReportSample:
             (self.flagged, flags),
         ):
             sample.add(values, chosen)
-        self.blamed.update(scores.blame(np.flatnonzero(flags)).places[:, 0].tolist())
+        self.blamed.update(scores.attribution.places[:, 0].tolist())
         kept = {f"meta {key}": column for key, column in meta.items() if key != "id"}
         self.columns = {key: column.name for key, column in kept.items()}
         self._verdicts.append(pl.DataFrame({"score": scores.score, "flag": flags, **kept}))

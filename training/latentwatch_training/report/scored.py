@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from latentwatch.batch import Floats
-from latentwatch.formats.dates import read_times
+from latentwatch.formats.series import as_times
 from latentwatch.model.model import Model
 from latentwatch.offline import Summary
 from latentwatch_training.report.group_ranking import rank_groups
@@ -62,7 +62,7 @@ def write_score_report(
 
 
 def _over_time(verdicts: pl.DataFrame, title: str, threshold: float) -> Figure:
-    times = read_times(verdicts["meta time"]) if title else None
+    times = as_times(verdicts["meta time"]) if title else None
     if times is None or times.null_count() == len(times):
         times, title = verdicts["row"], "Row"
     low, high = score_range(verdicts["score"].to_numpy(), threshold)

@@ -1,11 +1,25 @@
--- Functions for every script. They are put in behind its first line, which holds its flags.
+-- Code that every script starts with. ARGV[1] names the keys, the arguments and the lists of
+-- binary values that follow it; see `named_call`.
+local call = cjson.decode(ARGV[1])
+local key, arg, blobs = call.keys, call.args, {}
+local taken = 1
+for _, list in ipairs(call.blobs) do
+  local values = {}
+  for place = 1, list.count do values[place] = ARGV[taken + place] end
+  blobs[list.name], taken = values, taken + list.count
+end
 
--- A partition's unscored records. Its stream counts each block once, so the surplus counts their
--- other records; and it still holds the entries that were scored since the last checkpoint.
--- XLEN also fails on a key of the wrong type, before anything has been written.
-local function backlog_of(state, stream, partition)
-  local counts = redis.call('HMGET', state, 'surplus:' .. partition, 'kept:' .. partition)
-  return math.max(redis.call('XLEN', stream) - (counts[2] or 0), 0) + (counts[1] or 0)
+local reply = cjson.encode
+
+-- A field of the detector's state hash: as text, nil if it is absent; or as a number.
+local function field(name) return redis.call('HGET', key.state, name) or nil end
+local function number(name) return tonumber(field(name) or 0) end
+
+-- A partition's unscored records. XLEN counts a block once, so `surplus` counts its other records.
+-- `kept` entries are scored, and wait for a checkpoint.
+local function backlog_of(stream, partition)
+  local unscored = math.max(redis.call('XLEN', stream) - number('kept:' .. partition), 0)
+  return unscored + number('surplus:' .. partition)
 end
 
 local function now_ms()
@@ -19,10 +33,18 @@ local function as_map(pairs)
   return map
 end
 
+local function has_entry(stream, id) return #redis.call('XRANGE', stream, id, id) > 0 end
+
 -- Whether one entry id comes before another. As text, 10-0 would come before 9-0.
 local function before(a, b)
   local a_ms, a_seq = a:match('(%d+)-(%d+)')
   local b_ms, b_seq = b:match('(%d+)-(%d+)')
   if a_ms ~= b_ms then return tonumber(a_ms) < tonumber(b_ms) end
   return tonumber(a_seq) < tonumber(b_seq)
+end
+
+-- Whether the control message with the current settings still lies beyond a cursor.
+local function settings_ahead(stream, partition, cursor)
+  local id = field('settings_entry:' .. partition)
+  return id ~= nil and before(cursor, id) and has_entry(stream, id)
 end

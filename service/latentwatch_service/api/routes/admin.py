@@ -7,23 +7,23 @@ import msgspec
 from fastapi import Path, Request
 from pydantic import TypeAdapter
 
-from latentwatch.batch import MAX_NAME_LENGTH
 from latentwatch.incidents.types import Rules, read_rules
+from latentwatch.limits import MAX_NAME_LENGTH
 from latentwatch.streams.keys import partition_of
 from latentwatch_service.api import schemas
-from latentwatch_service.api.routes.dependencies import One, admin_router, caller
+from latentwatch_service.api.routes.dependencies import NamedDetector, admin_router, caller
+from latentwatch_service.detector import dead_letters
+from latentwatch_service.storage.control import ResetAsset
 from latentwatch_service.storage.settings import Settings
-from latentwatch_service.worker import dead_letters
-from latentwatch_service.worker.entries import RESET
 
 log = logging.getLogger("latentwatch")
 router = admin_router("admin")
 
 
 @router.get("/threshold")
-async def read_threshold(served: One) -> schemas.Threshold:
-    await served.detector.refresh()
-    return schemas.Threshold.model_validate(served.detector.active, from_attributes=True)
+async def read_threshold(detector: NamedDetector) -> schemas.Threshold:
+    await detector.refresh()
+    return schemas.Threshold.model_validate(detector.active, from_attributes=True)
 
 
 @router.put(
@@ -33,7 +33,7 @@ async def read_threshold(served: One) -> schemas.Threshold:
         {"a number": {"threshold": 3.2}, "a false-alarm rate": {"false_alarm_rate": 0.001}},
     ),
 )
-async def set_threshold(served: One, request: Request) -> schemas.Threshold:
+async def set_threshold(detector: NamedDetector, request: Request) -> schemas.Threshold:
     """Every record accepted after this returns is judged by the new threshold."""
     change = schemas.ThresholdChange.model_validate_json(await request.body())
 
@@ -43,15 +43,15 @@ async def set_threshold(served: One, request: Request) -> schemas.Threshold:
         return settings.with_threshold(change.threshold or 0.0)
 
     by = caller(request)
-    active = await served.detector.change(revise, by)
-    log.info("%s: threshold set to %.4g from %s", served.detector.name, active.threshold, by)
+    active = await detector.change(revise, by)
+    log.info("%s: threshold set to %.4g from %s", detector.name, active.threshold, by)
     return schemas.Threshold.model_validate(active, from_attributes=True)
 
 
 @router.get("/rules")
-async def read_incident_rules(served: One) -> dict[str, Any]:
-    await served.detector.refresh()
-    return msgspec.structs.asdict(served.detector.active.settings.rules)
+async def read_incident_rules(detector: NamedDetector) -> dict[str, Any]:
+    await detector.refresh()
+    return msgspec.structs.asdict(detector.active.settings.rules)
 
 
 @router.put(
@@ -60,30 +60,30 @@ async def read_incident_rules(served: One) -> dict[str, Any]:
         msgspec.json.schema(Rules)["$defs"]["Rules"], {"slower": {"on_delay": 10, "off_delay": 60}}
     ),
 )
-async def set_rules(served: One, request: Request) -> dict[str, Any]:
+async def set_rules(detector: NamedDetector, request: Request) -> dict[str, Any]:
     """Change the incident rules that are given, and keep the others."""
     changes = TypeAdapter(dict[str, Any]).validate_json(await request.body())
 
     def revise(settings: Settings) -> Settings:
         return settings.revised(rules=read_rules(msgspec.structs.asdict(settings.rules) | changes))
 
-    active = await served.detector.change(revise, caller(request))
+    active = await detector.change(revise, caller(request))
     return msgspec.structs.asdict(active.settings.rules)
 
 
 @router.post("/assets/{asset:path}/reset", status_code=202)
 async def reset_asset(
-    served: One, asset: Annotated[str, Path(max_length=MAX_NAME_LENGTH)]
+    detector: NamedDetector, asset: Annotated[str, Path(max_length=MAX_NAME_LENGTH)]
 ) -> schemas.Queued:
-    """Forget an asset's history and baseline, after an overhaul. Its next records start anew."""
-    partition = partition_of(asset, served.detector.active.settings.partitions)
-    await served.detector.store.enqueue(partition, RESET + asset.encode())
-    log.info("%s: asset %r starts anew", served.detector.name, asset)
+    """Forget an asset's history and baseline, after an overhaul."""
+    partition = partition_of(asset, detector.active.settings.partitions)
+    await detector.store.send(partition, ResetAsset(asset))
+    log.info("%s: asset %r was reset", detector.name, asset)
     return schemas.Queued(asset=asset)
 
 
 @router.post("/dead-letters/resend")
-async def resend_dead_letters(served: One) -> schemas.Resent:
+async def resend_dead_letters(detector: NamedDetector) -> schemas.Resent:
     """Move the dead letters that the active model can score back to the input."""
-    resent, kept = await dead_letters.resend(served.detector)
+    resent, kept = await dead_letters.resend(detector)
     return schemas.Resent(resent=resent, kept=kept)

@@ -1,30 +1,45 @@
-"""What the routes share: the detector that is meant, and how errors and tokens are documented."""
+"""What the routes share: finding the detector, and documenting errors and tokens."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
+from urllib.parse import parse_qsl
 
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from fastapi.security import HTTPBearer
 
+from latentwatch.errors import listing
 from latentwatch_service.api import schemas
-from latentwatch_service.service import Served, Service
+from latentwatch_service.detector.detector import Detector
+from latentwatch_service.worker.supervisor import Supervisor
 
 
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+def supervisors(request: Request) -> Mapping[str, Supervisor]:
+    """The supervisor of each detector, by its name."""
+    by_name: Mapping[str, Supervisor] = request.scope["supervisors"]
+    return by_name
 
 
-Everything = Annotated[Service, Depends(_service)]
+def find_detector(request: Request) -> Detector:
+    served, query = supervisors(request), request.scope["query_string"]
+    name = dict(parse_qsl(query.decode("latin-1"), True)).get("detector") if query else None
+    if name is None and len(served) == 1:
+        return next(iter(served.values())).detector
+    if name is not None and name in served:
+        return served[name].detector
+    names = listing(list(served), 20)
+    if name is None:
+        raise HTTPException(400, f"several detectors are served; add ?detector= one of {names}")
+    raise HTTPException(404, f"no detector has that name; this service has {names}")
 
 
-async def _served(
-    service: Everything,
+async def _named_detector(
+    request: Request,
     detector: Annotated[str | None, Query(description="Needed if several are served")] = None,
-) -> Served:
-    return service.find(detector)
+) -> Detector:
+    return find_detector(request)
 
 
-One = Annotated[Served, Depends(_served)]
+NamedDetector = Annotated[Detector, Depends(_named_detector)]
 After = Annotated[
     str | None,
     Query(pattern=r"^[0-9]{1,19}(-[0-9]{1,19})?$", description="Without it, the newest entries"),
@@ -32,11 +47,11 @@ After = Annotated[
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
-def problems(meanings: dict[int, str]) -> dict[int | str, dict[str, Any]]:
-    return {code: {"model": schemas.Problem, "description": why} for code, why in meanings.items()}
+def error_docs(meanings: dict[int, str]) -> dict[int | str, dict[str, Any]]:
+    return {code: {"model": schemas.Error, "description": why} for code, why in meanings.items()}
 
 
-_COMMON = problems(
+_COMMON_ERRORS = error_docs(
     {
         400: "Several detectors are served, and none was named",
         401: "The token is missing or wrong",
@@ -46,24 +61,30 @@ _COMMON = problems(
         503: "Redis is unreachable or full",
     }
 )
+_BODY_ERRORS = error_docs({413: "Past a limit on size", 415: "An encoding other than gzip"})
 
-# The guard checks the tokens. These two only show them in OpenAPI.
-API_TOKEN = Depends(HTTPBearer(scheme_name="API token", auto_error=False))
+# `Authenticator` checks the tokens. These two only show them in OpenAPI.
+_API_TOKEN = Depends(HTTPBearer(scheme_name="API token", auto_error=False))
 _ADMIN_TOKEN = Depends(HTTPBearer(scheme_name="Admin token", auto_error=False))
-BODIES = problems({413: "Past a limit on size", 415: "An encoding other than gzip"})
 
 
 def api_router(tag: str) -> APIRouter:
-    return APIRouter(prefix="/v1", tags=[tag], responses=_COMMON, dependencies=[API_TOKEN])
+    return APIRouter(prefix="/v1", tags=[tag], responses=_COMMON_ERRORS, dependencies=[_API_TOKEN])
+
+
+def records_router() -> APIRouter:
+    documented = [_API_TOKEN, Depends(_named_detector)]
+    responses = _COMMON_ERRORS | _BODY_ERRORS
+    return APIRouter(prefix="/v1", tags=["records"], responses=responses, dependencies=documented)
 
 
 def admin_router(tag: str) -> APIRouter:
-    responses = _COMMON | BODIES
+    responses = _COMMON_ERRORS | _BODY_ERRORS
     return APIRouter(
         prefix="/v1/admin", tags=[tag], responses=responses, dependencies=[_ADMIN_TOKEN]
     )
 
 
 def caller(request: Request) -> str:
-    """For the audit trail."""
+    """The client's address, for the audit trail."""
     return request.client.host if request.client else "unknown"

@@ -9,8 +9,8 @@ from fastapi import Query, Request, Response
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.model.model import Model
 from latentwatch_service.api import schemas
-from latentwatch_service.api.routes.dependencies import After, One, admin_router, caller
-from latentwatch_service.service import Served
+from latentwatch_service.api.routes.dependencies import After, NamedDetector, admin_router, caller
+from latentwatch_service.detector.detector import Detector
 from latentwatch_service.storage.settings import Settings
 
 RECENT_BYTES = 2**23  # in one page, roughly
@@ -21,57 +21,61 @@ _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "bi
 
 
 @router.get("/models")
-async def compare_models(served: One) -> schemas.Models:
+async def compare_models(detector: NamedDetector) -> schemas.Models:
     """The models, and how the active and the shadow one have judged the same live records."""
-    await served.detector.refresh()
-    settings = served.detector.active.settings
-    flagged = await served.detector.store.comparison() if settings.shadow else None
+    await detector.refresh()
+    settings = detector.active.settings
+    flagged = await detector.store.comparison() if settings.shadow else None
     return schemas.Models(
         active=settings.model, previous=settings.previous, shadow=settings.shadow, flagged=flagged
     )
 
 
 @router.put("/models/shadow", openapi_extra={"requestBody": {"required": True, "content": _FILE}})
-async def upload_model(served: One, request: Request) -> schemas.Models:
+async def upload_model(detector: NamedDetector, request: Request) -> schemas.Models:
     """Run a model file beside the active one. It writes no event until it is promoted."""
-    model = await served.detector.open(await request.body())
+    model = await detector.open_model(await request.body())
 
     def revise(settings: Settings) -> Settings:
-        _check_fit(model, served.detector.active.model)
+        _check_fit(model, detector.active.model)
         return settings.revised(shadow=model.id)
 
-    await served.detector.change(revise, caller(request), model)
-    return await compare_models(served)
+    await detector.change(revise, caller(request), model)
+    return await compare_models(detector)
 
 
 @router.delete("/models/shadow")
-async def drop_shadow(served: One, request: Request) -> schemas.Models:
-    await served.detector.change(lambda settings: settings.revised(shadow=None), caller(request))
-    return await compare_models(served)
+async def drop_shadow(detector: NamedDetector, request: Request) -> schemas.Models:
+    await detector.change(lambda settings: settings.revised(shadow=None), caller(request))
+    return await compare_models(detector)
 
 
 @router.post("/models/promote")
-async def promote(served: One, request: Request, model: Expected = None) -> schemas.Models:
+async def promote(
+    detector: NamedDetector, request: Request, model: Expected = None
+) -> schemas.Models:
     """Make the shadow model the active one."""
-    return await _activate(served, request, "shadow", model)
+    return await _activate(detector, request, "shadow", model)
 
 
 @router.post("/models/rollback")
-async def roll_back(served: One, request: Request, model: Expected = None) -> schemas.Models:
+async def roll_back(
+    detector: NamedDetector, request: Request, model: Expected = None
+) -> schemas.Models:
     """Make the previous model the active one again."""
-    return await _activate(served, request, "previous", model)
+    return await _activate(detector, request, "previous", model)
 
 
 @router.get("/models/active", response_class=Response, responses={200: {"content": _FILE}})
-async def download_model(served: One) -> Response:
-    await served.detector.refresh()
-    return Response(served.detector.active.model.content, media_type="application/octet-stream")
+async def download_model(detector: NamedDetector) -> Response:
+    await detector.refresh()
+    return Response(detector.active.model.content, media_type="application/octet-stream")
 
 
 @router.get("/recent", response_class=Response, responses={200: {"content": _FILE}})
-async def read_recent_records(served: One, after: After = None) -> Response:
+async def read_recent_records(detector: NamedDetector, after: After = None) -> Response:
     """For `latentwatch retrain`: a MessagePack list of [entry id, block], empty at the end."""
-    store, entries, size = served.detector.store, list[tuple[str, bytes]](), 0
+    store, entries, size = detector.store, list[tuple[str, bytes]](), 0
     while size < RECENT_BYTES and (page := await store.page(store.keys.recent, after or "0-0", 32)):
         entries += page
         after, size = page[-1][0], size + sum(len(body) for _, body in page)
@@ -79,7 +83,7 @@ async def read_recent_records(served: One, after: After = None) -> Response:
 
 
 async def _activate(
-    served: Served, request: Request, role: str, expected: str | None
+    detector: Detector, request: Request, role: str, expected: str | None
 ) -> schemas.Models:
     def revise(settings: Settings) -> Settings:
         if expected == settings.model:  # a retry of a request that went through
@@ -89,8 +93,8 @@ async def _activate(
             raise LatentwatchError(f"there is no {'such ' * bool(wanted)}{role} model")
         return settings.with_active(wanted).revised(shadow=None)
 
-    await served.detector.change(revise, caller(request))
-    return await compare_models(served)
+    await detector.change(revise, caller(request))
+    return await compare_models(detector)
 
 
 def _check_fit(new: Model, active: Model) -> None:

@@ -2,30 +2,34 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
+import msgspec
 import prometheus_client
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.api import schemas
-from latentwatch_service.api.routes.dependencies import Everything, One, api_router, problems
-from latentwatch_service.monitoring import summaries as pulse
-from latentwatch_service.monitoring.metrics import Scrape, Snapshot
-from latentwatch_service.service import Served
+from latentwatch_service.api.routes.dependencies import (
+    NamedDetector,
+    api_router,
+    error_docs,
+    supervisors,
+)
+from latentwatch_service.detector.detector import Detector
+from latentwatch_service.monitoring import summaries
+from latentwatch_service.worker.supervisor import Supervisor
 
 PROBE_SECONDS = 1.0  # how long readiness and a scrape wait for Redis
-DRIFT_PULSES, VIEW_PULSES = 120, 300  # seconds in which records came
+DRIFT_SECONDS, VIEW_SECONDS = 120, 300  # in which records came
 
 router = api_router("monitoring")
 probes = APIRouter(tags=["monitoring"])
 
 
 @router.get("/status")
-async def read_status(served: One) -> schemas.Status:
-    detector = served.detector
+async def read_status(detector: NamedDetector, request: Request) -> schemas.Status:
     await detector.refresh()
     active = detector.active
     model, partitions = active.model, active.settings.partitions
@@ -38,63 +42,80 @@ async def read_status(served: One) -> schemas.Status:
         threshold=active.threshold,
         false_alarm_rate=active.false_alarm_rate,
         shadow=active.settings.shadow,
-        drift=pulse.drift(await _pulses(served, DRIFT_PULSES), model),
+        drift=summaries.drift(await _summaries(detector, DRIFT_SECONDS), model),
         replicas=len(detector.replicas),
         partitions=partitions,
-        partitions_here=served.supervisor.partitions,
+        partitions_here=supervisors(request)[detector.name].partitions,
         **model.manifest.names(),
-        **asdict(await detector.store.totals(partitions)),
+        **msgspec.structs.asdict(await detector.store.totals(partitions)),
     )
 
 
 @router.get("/detectors")
-async def list_detectors(service: Everything) -> list[str]:
-    return list(service.served)
+async def list_detectors(request: Request) -> list[str]:
+    return list(supervisors(request))
 
 
 @router.get("/live")
-async def read_live_view(served: One) -> dict[str, Any]:
+async def read_live_view(detector: NamedDetector) -> dict[str, Any]:
     """What the dashboard draws: scores by asset, their histogram, and who is flagged most."""
-    return pulse.live_view(await _pulses(served, VIEW_PULSES))
+    return summaries.live_view(await _summaries(detector, VIEW_SECONDS))
 
 
-async def _pulses(served: Served, count: int) -> list[pulse.ScoreSummary]:
-    store, model = served.detector.store, served.detector.active.model
-    return pulse.read_summaries(
-        [body for _, body in await store.page(store.keys.pulse, None, count)], model
-    )
-
-
-@probes.get("/healthz", responses=problems({503: "A worker keeps failing"}))
-async def check_health(service: Everything) -> schemas.Health:
+@probes.get("/healthz", responses=error_docs({503: "A worker keeps failing"}))
+async def check_health(request: Request) -> schemas.Health:
     """Whether the workers run. Redis being down is no reason to restart the service."""
-    for name, served in service.served.items():
-        if not served.supervisor.healthy:
+    for name, supervisor in supervisors(request).items():
+        if not supervisor.healthy:
             raise HTTPException(503, f"a worker of {name} keeps failing; see the log")
     return schemas.Health()
 
 
-@probes.get("/readyz", responses=problems({503: "Records cannot be taken now"}))
-async def check_readiness(service: Everything) -> schemas.Health:
+@probes.get("/readyz", responses=error_docs({503: "Records cannot be taken now"}))
+async def check_readiness(request: Request) -> schemas.Health:
     """Whether the workers run and Redis answers."""
     async with asyncio.timeout(PROBE_SECONDS):
-        for served in service.served.values():
-            await served.detector.store.ping()
-    return await check_health(service)
+        for supervisor in supervisors(request).values():
+            await supervisor.detector.store.ping()
+    return await check_health(request)
 
 
 @probes.get("/metrics", response_class=PlainTextResponse)
-async def read_metrics(service: Everything) -> Response:
-    snapshots = await asyncio.gather(*map(_snapshot, service.served.values()))
-    parts = (Scrape(snapshots), prometheus_client.PROCESS_COLLECTOR)
-    content = b"".join(map(prometheus_client.generate_latest, parts))
-    return Response(content, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+async def read_metrics(request: Request) -> Response:
+    await asyncio.gather(*map(_update_gauges, supervisors(request).values()))
+    media_type = prometheus_client.CONTENT_TYPE_PLAIN_0_0_4
+    return Response(prometheus_client.generate_latest(), media_type=media_type)
 
 
-async def _snapshot(served: Served) -> Snapshot:
-    detector, totals, drift = served.detector, None, None
+async def _summaries(detector: Detector, count: int) -> list[summaries.ScoreSummary]:
+    page = await detector.store.page(detector.store.keys.pulse, None, count)
+    return summaries.read_summaries([body for _, body in page], detector.active.model)
+
+
+async def _update_gauges(supervisor: Supervisor) -> None:
+    detector, totals, drift = supervisor.detector, None, None
     with suppress(*REDIS_ERRORS):
         async with asyncio.timeout(PROBE_SECONDS):
             totals = await detector.store.totals(detector.active.settings.partitions)
-            drift = pulse.drift(await _pulses(served, DRIFT_PULSES), detector.active.model)
-    return Snapshot(detector, served.metrics, len(served.supervisor.partitions), totals, drift)
+            drift = summaries.drift(
+                await _summaries(detector, DRIFT_SECONDS), detector.active.model
+            )
+    detector.metrics.clear_gauges()
+    gauge, model = detector.metrics.set_gauge, detector.active.model
+    about = {"model": model.id, "device": model.runtime.device}
+    gauge("model_info", "The active model, and the device that runs it", 1, **about)
+    gauge("threshold", "Records that score above this are flagged", detector.active.threshold)
+    gauge("partitions_owned", "Partitions that this replica works on", len(supervisor.partitions))
+    gauge("redis_up", "Whether Redis answered", totals is not None)
+    if totals:
+        gauge("backlog_records", "Records that wait to be scored", totals.backlog)
+        gauge("backlog_age_seconds", "Wait of the oldest of them", totals.backlog_age_seconds)
+        gauge("open_incidents", "Incidents that have not closed", totals.open_incidents)
+        meaning = "Whether scoring waits for this consumer group to acknowledge its entries"
+        gauge("paused", meaning, bool(totals.paused_by), group=totals.paused_by or "")
+    if drift:
+        gauge("drifted", "Whether live records have moved away from training", drift["drifted"])
+        gauge("score_drift", "The live median score over training's", drift["score_ratio"])
+        for sensor in drift["sensors"]:
+            meaning = "For a sensor that has drifted, the share of readings outside its usual range"
+            gauge("sensor_drift", meaning, sensor["outside"], sensor=sensor["name"])

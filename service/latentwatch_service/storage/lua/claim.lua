@@ -1,10 +1,12 @@
 #!lua flags=allow-oom
--- Take a partition's lease if it is free. Returns its cursor, and the cursor of its checkpoint.
-local state, lease = KEYS[1], KEYS[2]
-local partition, replica, lease_ms = ARGV[1], ARGV[2], ARGV[3]
+-- Take a partition's lease if it is free, and say where its work stands.
+local holder = redis.call('GET', key.lease)
+if holder and holder ~= arg.replica then return false end
+redis.call('SET', key.lease, arg.replica, 'PX', arg.lease_ms)
 
-local holder = redis.call('GET', lease)
-if holder and holder ~= replica then return false end
-redis.call('SET', lease, replica, 'PX', lease_ms)
-local cursors = redis.call('HMGET', state, 'cursor:' .. partition, 'saved:' .. partition)
-return { cursors[1] or '0-0', cursors[2] or '0-0' }
+local cursor = field('cursor:' .. arg.partition) or '0-0'
+return reply {
+  cursor = cursor,
+  checkpoint_cursor = field('saved:' .. arg.partition) or '0-0',
+  settings_ahead = settings_ahead(key.records, arg.partition, cursor),
+}

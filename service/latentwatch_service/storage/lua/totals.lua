@@ -1,15 +1,20 @@
 #!lua flags=no-writes
 -- The totals and the backlog at one instant.
-local state, open_incidents, streams = KEYS[1], KEYS[2], { unpack(KEYS, 3) }
-
 local now = now_ms()
 local backlog, oldest = 0, now
-for place, stream in ipairs(streams) do
-  local cursor = redis.call('HGET', state, 'cursor:' .. place - 1) or '0-0'
+for place, stream in ipairs(key.streams) do
+  local cursor = field('cursor:' .. place - 1) or '0-0'
   local first = redis.pcall('XRANGE', stream, '(' .. cursor, '+', 'COUNT', 1)[1]
-  backlog = backlog + math.max(backlog_of(state, stream, place - 1), first and 1 or 0)
+  backlog = backlog + math.max(backlog_of(stream, place - 1), first and 1 or 0)
   if first then oldest = math.min(oldest, tonumber(first[1]:match('%d+'))) end
 end
-local totals = redis.call('HMGET', state, 'records_scored', 'anomalies', 'dead_letters', 'lost')
-table.insert(totals, redis.call('HLEN', open_incidents))
-return { backlog, now - oldest, redis.call('HGET', state, 'paused_by'), totals }
+return reply {
+  backlog = backlog,
+  backlog_age_seconds = (now - oldest) / 1000,
+  paused_by = field('paused_by'),
+  records_scored = number('records_scored'),
+  anomalies = number('anomalies'),
+  dead_letters = number('dead_letters'),
+  lost = number('lost'),
+  open_incidents = redis.call('HLEN', key.open_incidents),
+}

@@ -3,9 +3,9 @@
 import msgspec
 
 from latentwatch.errors import LatentwatchError
+from latentwatch.formats.records import combine
 from latentwatch.streams.keys import partition_of
 from latentwatch_service.detector.detector import Detector
-from latentwatch_service.worker.events import DeadLetter
 
 PAGE = 100
 
@@ -16,7 +16,7 @@ async def resend(detector: Detector) -> tuple[int, int]:
     newest = await store.page(store.keys.dead_letters, None, 1)
     while newest and (page := await store.page(store.keys.dead_letters, after, PAGE, newest[0][0])):
         for after, body in page:
-            original = msgspec.json.decode(body, type=DeadLetter).original.encode()
+            original = msgspec.json.decode(body)["original"].encode()
             partition = _destination(original, detector)
             if partition is None:
                 kept += 1
@@ -26,8 +26,9 @@ async def resend(detector: Detector) -> tuple[int, int]:
 
 
 def _destination(original: bytes, detector: Detector) -> int | None:
+    reader = detector.active.reader
     try:
-        batch = detector.active.reader.read(original)
+        batch = combine([reader.read(original)], reader.columns)
     except LatentwatchError:
         return None
     if batch.rejected or not batch:

@@ -1,0 +1,103 @@
+"""The open episodes of every asset, and the incident entries that they write."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from latentwatch.batch import Floats, Ints, Mask
+from latentwatch.formats.timestamps import format_time
+from latentwatch.incidents.types import Episode, Incident, Kind, State
+from latentwatch.model.attribution import SensorShare
+from latentwatch.model.scores import Scores
+from latentwatch.model.state import History, StateArray
+from latentwatch.runs import Runs
+
+Change = tuple[int, Incident]  # an entry, with the row that caused it
+
+_OPEN = {kind: StateArray(f"{kind} episodes", (), np.int16) for kind in get_args(Kind)}
+
+
+@dataclass(frozen=True, slots=True)
+class SortedScores:
+    """A scored batch, with its usable rows sorted by asset."""
+
+    scores: Scores
+    assets: list[str]  # these three are by row of the batch
+    seconds: Floats
+    arrivals: Floats
+    rows: Ints
+    runs: Runs
+
+
+class Episodes:
+    state = tuple(_OPEN.values())  # 1 where an episode is open, so that numpy can find those assets
+
+    def __init__(self, history: History, model_id: str, threshold: float) -> None:
+        self.history, self.model_id, self.threshold = history, model_id, threshold
+        self.by_asset: dict[str, dict[str, Episode]] = {}
+
+    def get(self, asset: str, kind: Kind) -> Episode | None:
+        return self.by_asset.get(asset, {}).get(kind)
+
+    def is_open(self, runs: Runs, kind: Kind) -> Mask:
+        """For each run, whether its asset has an episode of this kind."""
+        is_open: Mask = self.history[_OPEN[kind]][runs.slots] > 0
+        return is_open
+
+    def add(self, asset: str, episode: Episode) -> Episode:
+        self.by_asset.setdefault(asset, {})[episode.kind] = episode
+        self.history[_OPEN[episode.kind]][self.history.slot(asset)] = 1
+        return episode
+
+    def begin(self, batch: SortedScores, row: int, kind: Kind) -> Episode:
+        assets, started = batch.scores.batch.meta.get("asset"), batch.seconds.item(row)
+        asset = assets[row] if assets else None
+        if isinstance(asset, int) and abs(asset) >= 2**63:  # too long for MessagePack
+            asset = str(asset)
+        episode = Episode(kind, asset, started, batch.arrivals.item(row), ended=started)
+        return self.add(batch.assets[row], episode)
+
+    def remove(self, asset: str, episode: Episode) -> None:
+        self.history[_OPEN[episode.kind]][self.history.slot(asset)] = 0
+        del self.by_asset[asset][episode.kind]
+        if not self.by_asset[asset]:
+            del self.by_asset[asset]
+
+    def change(
+        self,
+        batch: SortedScores,
+        row: int,
+        episode: Episode,
+        state: State,
+        top_sensors: list[SensorShare] | None = None,
+    ) -> Change:
+        """Write the entry for a change that a record caused. Closing removes the episode."""
+        entry, scores = self.write_entry(episode, state, batch.seconds.item(row)), batch.scores
+        ids = scores.batch.meta.get("id")
+        entry.id, entry.score = ids[row] if ids else None, scores.score.item(row)
+        entry.reconstruction_error = scores.reconstruction_error.item(row)
+        entry.top_sensors = top_sensors or episode.top_sensors
+        if state == "closed":
+            self.remove(batch.assets[row], episode)
+        return row, entry
+
+    def write_entry(self, episode: Episode, state: State, seconds: float) -> Incident:
+        episode.entries += 1
+        duration = (episode.ended if state == "closed" else seconds) - episode.started
+        return Incident(
+            incident_id=episode.id,
+            state=state,
+            kind=episode.kind,
+            event_id=f"{episode.id}-{episode.entries}",
+            asset=episode.asset,
+            sensors=episode.sensors,
+            time=format_time(seconds),
+            started=format_time(episode.started),
+            duration_seconds=max(duration, 0.0),
+            records=episode.records,
+            peak=episode.peak or None,
+            threshold=self.threshold,
+            model=self.model_id,
+            top_sensors=[],
+        )

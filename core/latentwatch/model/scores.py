@@ -1,0 +1,105 @@
+"""The result of scoring a batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentwatch.batch import Batch, Floats, Ints, Mask
+from latentwatch.model.attribution import Attribution, Attributor, SensorShare
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredGroup:
+    """Rows that were scored together, with the intermediate results."""
+
+    rows: Ints | slice  # of the batch
+    inputs: Floats  # after preprocessing, with NaN for missing readings
+    terms: list[Floats]  # the graph's; then, with history, the jump
+    jumps: NDArray[np.float32] | None  # by sensor
+    score: Floats
+    recent: Floats | None  # the median of the asset's last scores
+
+
+@dataclass
+class Scores:
+    """One entry for each input row, in order. A rejected row's score is NaN.
+
+    scores = model.score("today.csv")
+    print(scores.score[scores.is_anomaly], scores["reconstruction_error"], scores.rejected)
+    """
+
+    score: Floats
+    reconstruction_error: Floats
+    is_anomaly: Mask
+    threshold: float
+    batch: Batch = field(repr=False)
+    groups: list[ScoredGroup] = field(repr=False)
+    _attributor: Attributor = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.score)
+
+    def __getitem__(self, column: str) -> NDArray[Any]:
+        return self.columns()[column]
+
+    @property
+    def rejected(self) -> Mapping[int, str]:
+        """The reason for each row that has no score."""
+        return self.batch.rejected
+
+    @cached_property
+    def missing(self) -> dict[int, list[str]]:
+        """The sensors that were imputed, for the rows that lacked any."""
+        return self.batch.missing(self._attributor.sensors)
+
+    def top_sensors(self, rows: Sequence[int] | Ints) -> list[list[SensorShare]]:
+        """For each of these rows, the sensors most to blame, largest share first."""
+        return self._attribute(np.asarray(rows, np.intp)).top_sensors
+
+    @cached_property
+    def attribution(self) -> Attribution:
+        """The sensors to blame for each flagged row. It is computed once, on first use."""
+        return self._attribute(np.flatnonzero(self.is_anomaly))
+
+    def to_polars(self, top_sensor: bool = True) -> "pl.DataFrame":
+        """The three columns, null in rejected rows; then `top_sensor`, `missing` and `rejected`."""
+        import polars as pl
+
+        def sparse(cells: Mapping[int, str]) -> pl.Series:
+            column = pl.repeat(None, len(self), dtype=pl.String, eager=True)
+            rows = sorted(cells)
+            return column.scatter(rows, [cells[row] for row in rows]) if rows else column
+
+        return pl.DataFrame(self.columns(), nan_to_null=True).with_columns(
+            pl.when(pl.col("score").is_not_null()).then("is_anomaly"),
+            **({"top_sensor": sparse(self.attribution.leaders)} if top_sensor else {}),
+            missing=sparse({row: ", ".join(names) for row, names in self.missing.items()}),
+            rejected=sparse(self.rejected),
+        )
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        return {
+            "score": self.score,
+            "reconstruction_error": self.reconstruction_error,
+            "is_anomaly": self.is_anomaly,
+        }
+
+    def _attribute(self, rows: Ints) -> Attribution:
+        """A row that is in no group keeps its readings as its inputs."""
+        values = self.batch.values[rows]
+        inputs, jumps = values.copy(), np.zeros(values.shape)
+        for group in self.groups if len(rows) else ():
+            place = np.full(len(self), -1)
+            place[group.rows] = np.arange(len(group.inputs))
+            held = place[rows] >= 0
+            inputs[held] = group.inputs[place[rows[held]]]
+            if group.jumps is not None:
+                jumps[held] = group.jumps[place[rows[held]]]
+        return self._attributor.attribute(rows, values, inputs, jumps)

@@ -1,0 +1,76 @@
+"""Per-asset recurrences in numpy, over a batch that is sorted by asset.
+
+Each `advance_` method reads the state that earlier batches left and writes it back, so its result
+does not depend on where one batch ends and the next begins.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentwatch.batch import Floats, Ints, Mask
+
+
+def by_slot(rows: Ints, slots: Ints) -> Ints:
+    """Sort rows by their asset's slot, keeping each asset's rows in order."""
+    own = slots[rows]
+    # Numpy sorts 16-bit keys by radix, several times as fast.
+    return rows[
+        np.argsort(own.astype(np.int16) if own.max(initial=0) < 2**15 else own, kind="stable")
+    ]
+
+
+class Runs:
+    """Rows that are sorted by slot: one run for each asset."""
+
+    def __init__(self, slots: Ints) -> None:
+        self.is_first = np.ones(len(slots), bool)
+        np.not_equal(slots[1:], slots[:-1], out=self.is_first[1:])
+        self.firsts = np.flatnonzero(self.is_first)
+        self.lasts = np.append(self.firsts[1:], len(slots)) - 1
+        self.run = np.cumsum(self.is_first) - 1  # of each row
+        self.slots = slots[self.firsts]  # of each run
+
+    def advance_last(self, values: NDArray[Any], last: NDArray[Any]) -> NDArray[Any]:
+        """Return the value before each row, and store each asset's newest in `last`."""
+        earlier = np.empty_like(values)
+        earlier[1:] = values[:-1]
+        earlier[self.firsts] = last[self.slots]
+        last[self.slots] = values[self.lasts]
+        return earlier
+
+    def advance_count(self, restarts: Mask, counts: NDArray[Any]) -> Ints:
+        """Return how many rows precede each row since the last restart, and update `counts`."""
+        column = (-1,) + (1,) * (restarts.ndim - 1)  # each column of a matrix counts on its own
+        rows = np.arange(len(restarts)).reshape(column)
+        restart = np.maximum.accumulate(np.where(restarts, rows, -1))
+        first = self.firsts[self.run].reshape(column)
+        ages: Ints = np.where(
+            restart >= first, rows - restart, rows - first + counts[self.slots][self.run]
+        )
+        counts[self.slots] = ages[self.lasts] + 1
+        return ages
+
+    def advance_window(
+        self, values: NDArray[Any], windows: NDArray[Any], unfinished: Mask | None = None
+    ) -> tuple[NDArray[Any], Ints]:
+        """Return `series` and `at`, such that `series[at - k]` is each row's kth predecessor.
+
+        `windows` is (slots, lags, ...). It gets each asset's newest rows, but no `unfinished` one.
+        """
+        lags = np.arange(-windows.shape[1], 0)
+        at = np.arange(len(values)) + len(lags) * (self.run + 1)
+        series = np.empty((at[-1] + 1, *values.shape[1:]), windows.dtype)
+        series[at] = values
+        series[at[self.firsts, None] + lags] = windows.take(self.slots, axis=0)
+        ends = at[self.lasts] + 1 if unfinished is None else at[self.lasts] + ~unfinished
+        windows[self.slots] = series.take(ends[:, None] + lags, axis=0)
+        return series, at
+
+    def advance_sum(self, values: Floats, sums: Floats) -> Floats:
+        """Return the sum of each row's predecessors, and add the rows to `sums`."""
+        before = np.cumsum(values, axis=0) - values
+        before += (sums[self.slots] - before[self.firsts])[self.run]
+        sums[self.slots] = before[self.lasts] + values[self.lasts]
+        return before

@@ -1,0 +1,54 @@
+"""Connect the detectors to Redis, and start and stop their workers."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+from latentwatch.model.model import Model
+from latentwatch.streams.connect import REDIS_ERRORS
+from latentwatch_service.config import Config
+from latentwatch_service.detector.detector import Detector
+from latentwatch_service.outputs.webhook import Webhook
+from latentwatch_service.storage import connection
+from latentwatch_service.storage.store import Store
+from latentwatch_service.worker.checkpoint import prepare_repartition
+from latentwatch_service.worker.supervisor import Supervisor
+
+log = logging.getLogger("latentwatch")
+
+OUTPUT_SHARE = 1 / 16  # of Redis's memory, for each of the four large output streams
+
+
+@asynccontextmanager
+async def running(
+    config: Config, models: Mapping[str, Model], url: str, replica: str, webhook: Webhook | None
+) -> AsyncIterator[dict[str, Supervisor]]:
+    async with connection.connect(url) as redis:
+        try:
+            memory = await connection.check_server(redis)
+            budget = config.output_budget or int(OUTPUT_SHARE * memory / len(models))
+            detectors = [
+                Detector(name, model, Store(redis, name, replica, config.max_backlog, budget))
+                for name, model in models.items()
+            ]
+            for detector in detectors:
+                await prepare_repartition(detector, config.partitions)
+                await detector.register(config.partitions)
+                if webhook:
+                    await detector.store.webhook_cursor()
+        except REDIS_ERRORS as error:
+            raise connection.explain(error, url) from None
+
+        for detector in detectors:
+            model = detector.active.model
+            log.info(
+                "%s: model %s, threshold %.4g, device %s (%s)",
+                *(detector.name, model.id, detector.active.threshold),
+                *(model.runtime.device, model.runtime.reason),
+            )
+        supervisors = {detector.name: Supervisor(detector, webhook) for detector in detectors}
+        try:
+            yield supervisors
+        finally:
+            await asyncio.gather(*(supervisor.stop() for supervisor in supervisors.values()))

@@ -1,0 +1,30 @@
+#!lua flags=allow-oom
+-- Replace the settings if they are still those that the caller saw, and tell the workers.
+if (field('revision') or '') ~= arg.seen_revision then return 'conflict' end
+
+local new = cjson.decode(arg.settings)
+local repartitions = #key.streams > 0 and #key.streams ~= new.partitions
+for _, stream in ipairs(key.streams) do
+  if redis.call('XLEN', stream) > 0 and repartitions then return 'not drained' end
+end
+
+redis.call('XADD', key.audit, 'MAXLEN', '~', 10000, '*', 'body', arg.audit_entry)
+if not repartitions then
+  for place, stream in ipairs(key.streams) do
+    local id = redis.call('XADD', stream, '*', 'body', blobs.control[1])
+    redis.call('HSET', key.state, 'settings_entry:' .. place - 1, id)
+  end
+elseif redis.call('EXISTS', key.checkpoints) == 1 then
+  redis.call('RENAME', key.checkpoints, key.older_checkpoints) -- each new partition picks its assets
+end
+
+for place, id in ipairs(arg.model_ids) do redis.call('HSET', key.models, id, blobs.models[place]) end
+for _, id in ipairs(redis.call('HKEYS', key.models)) do
+  if id ~= new.model and id ~= new.previous and id ~= new.shadow then redis.call('HDEL', key.models, id) end
+end
+if field('compared') ~= arg.compared then
+  redis.call('HDEL', key.state, 'by_neither', 'by_active', 'by_shadow', 'by_both')
+end
+redis.call('HSET', key.state, 'revision', new.revision, 'settings', arg.settings,
+  'compared', arg.compared, 'partitions', new.partitions, 'columns', arg.columns)
+return 'done'

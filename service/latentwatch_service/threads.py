@@ -1,0 +1,37 @@
+"""Run CPU-bound work so that it cannot hold up the event loop for long."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+BLOCKING_SECONDS = 0.02
+THREADS = 4
+
+
+class Threads:
+    """The loop waits briefly for each job, and goes on with other work if the job takes longer.
+
+    Waiting is faster for a short job, because the two threads then do not compete for the GIL.
+    """
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(THREADS)
+        self._long_jobs = 0
+
+    async def run(
+        self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        future = self._pool.submit(job, *args, **kwargs)
+        if self._long_jobs:  # this one may have to queue
+            return await asyncio.wrap_future(future)
+        if wait([future], BLOCKING_SECONDS).done:
+            return future.result()
+        self._long_jobs += 1
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            self._long_jobs -= 1
