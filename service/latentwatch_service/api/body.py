@@ -52,7 +52,7 @@ def decode_bodies(bodies: Sequence[bytes], reader: JsonReader) -> DecodedBodies:
             parts.append(_decode(body, reader))
             counts.append(len(parts[-1]))
         except LatentwatchError as error:
-            errors[number] = error
+            errors[number] = type(error)(str(error))  # its traceback would hold the parsed body
             counts.append(0)
     bounds = list(pairwise(accumulate(counts, initial=0)))
     return DecodedBodies(combine(parts, reader.columns), bounds, errors)
