@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
@@ -28,8 +29,8 @@ class Threads:
         future = self._pool.submit(job, *args, **kwargs)
         if self._long_jobs:  # this one may have to queue
             return await asyncio.wrap_future(future)
-        if wait([future], BLOCKING_SECONDS).done:
-            return future.result()
+        with suppress(TimeoutError):
+            return future.result(BLOCKING_SECONDS)
         self._long_jobs += 1
         try:
             return await asyncio.wrap_future(future)

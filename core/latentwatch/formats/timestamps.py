@@ -59,7 +59,6 @@ def format_time(seconds: float) -> Scalar:
     return seconds
 
 
-@lru_cache(4096)
 def possible_days(text: str) -> dict[DateOrder, int]:
     """The days since 1970 that a date means, under each order in which it is a valid date."""
     parts = re.findall(r"\d+|\w+", text.lower())
@@ -83,31 +82,34 @@ def _parse(time: Scalar, order: DateOrder | None) -> float:
         return math.nan if isinstance(time, bool) else read_number(time)
     text = time.strip()
     # ISO 8601 would read 20260101 as a date, and 12.30 as a fraction of twelve o'clock.
-    if text[13:14] != "." and not text.replace(".", "", 1).isdigit():
+    if text[:4].isdigit() and text[13:14] != "." and not text.replace(".", "", 1).isdigit():
         try:
             moment = datetime.fromisoformat(text)
-            return _in_range((moment - (_UTC_EPOCH if moment.tzinfo else _EPOCH)).total_seconds())
+            seconds = (moment - (_UTC_EPOCH if moment.tzinfo else _EPOCH)).total_seconds()
+            return seconds if seconds < LAST_UNIX_TIME else math.nan
         except ValueError:
             pass
     if found := _match_moment(text):
-        return _in_range(_from_parts(order, *found.groups("")))
+        seconds = _from_parts(order, *found.groups(""))
+        return seconds if seconds < LAST_UNIX_TIME else math.nan
     return math.nan if text.isalpha() else read_number(text)
 
 
 def _from_parts(order: DateOrder | None, day: str, *time_of_day: str) -> float:
-    days = possible_days(day)
-    meanings = {days[order]} if order in days else set(days.values())
     hour, minute, second, half, offset = time_of_day
     hours, minutes, seconds = int(hour or 0), int(minute or 0), float(second.replace(",", ".") or 0)
-    if len(meanings) != 1 or hours > 24 or minutes > 59 or seconds >= 61:
+    if hours > 24 or minutes > 59 or seconds >= 61:
         return math.nan
     if half:
         hours = hours % 12 + 12 * (half.lower() == "pm")
     if offset.startswith(("+", "-")):
         ahead = 60 * int(offset[1:3]) + int(offset[3:].lstrip(":") or 0)
         minutes -= ahead if offset[0] == "+" else -ahead
-    return 86_400 * meanings.pop() + 3600 * hours + 60 * minutes + seconds
+    return _midnight(day, order) + 3600 * hours + 60 * minutes + seconds
 
 
-def _in_range(seconds: float) -> float:
-    return seconds if seconds < LAST_UNIX_TIME else math.nan
+@lru_cache(4096)
+def _midnight(day: str, order: DateOrder | None) -> float:
+    days = possible_days(day)
+    meanings = {days[order]} if order in days else set(days.values())
+    return 86_400 * meanings.pop() if len(meanings) == 1 else math.nan

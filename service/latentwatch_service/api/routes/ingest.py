@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 from fastapi import HTTPException, Request, Response
 
@@ -14,6 +14,7 @@ from latentwatch_service.api.body import DecodedBodies, decode_bodies, receive_b
 from latentwatch_service.api.replies import EXPECTED_ERRORS, RETRY_SOON, record_responses
 from latentwatch_service.api.routes.dependencies import error_docs, find_detector, records_router
 from latentwatch_service.detector.detector import Detector, LoadedSettings
+from latentwatch_service.storage.store import Store
 
 router = records_router()
 _batcher = cache(Batcher)
@@ -38,35 +39,37 @@ async def store_records(request: Request) -> Response:
 
 
 async def _store(detector: Detector, bodies: Sequence[bytes], key: bytes = b"") -> list[Response]:
-    def prepare(active: LoadedSettings) -> tuple[DecodedBodies, Call | None]:
-        decoded, store = decode_bodies(bodies, active.reader), detector.store
-        if not (usable := decoded.batch.usable()):
-            return decoded, None
-        once = Idempotency(key, hashlib.sha256(bodies[0]).hexdigest()[:32]) if key else None
-        sensors, partitions = active.model.sensors, active.settings.partitions
-        return decoded, append_call(
-            usable, sensors, store.keys, partitions, store.max_backlog, once
-        )
-
-    active = detector.active
-    decoded, call = await detector.request_threads.run(prepare, active)
+    active, store, metrics = detector.active, detector.store, detector.metrics
+    decoded, call = await detector.request_threads.run(_prepare, bodies, key, active, store)
     try:
-        receipt = await detector.store.append(call) if call else Receipt("stored")
-        if receipt.outcome == "repartitioned":
-            await detector.refresh()
+        receipt = await store.append(call) if call else Receipt("stored")
         _check(receipt)
     except EXPECTED_ERRORS:
-        detector.metrics.refused.inc(len(bodies))
+        metrics.refused.inc(len(bodies))
         raise
     if receipt.outcome == "repartitioned":
+        await detector.refresh()
         return await _store(detector, bodies, key)
 
-    detector.metrics.accepted.inc(len(decoded.batch) - len(decoded.batch.rejected))
-    detector.metrics.rejected.inc(len(decoded.batch.rejected))
+    metrics.accepted.inc(len(decoded.batch) - len(decoded.batch.rejected))
+    metrics.rejected.inc(len(decoded.batch.rejected))
     paused = {"paused_by": receipt.paused_by} if receipt.paused_by else {}
-    return await detector.request_threads.run(
+    respond = partial(
         record_responses, decoded, active.model.sensors, 202, lambda _, n: {"accepted": n, **paused}
     )
+    is_clean = decoded.batch.is_complete and not decoded.batch.rejected  # then there is no work
+    return respond() if is_clean else await detector.request_threads.run(respond)
+
+
+def _prepare(
+    bodies: Sequence[bytes], key: bytes, active: LoadedSettings, store: Store
+) -> tuple[DecodedBodies, Call | None]:
+    decoded = decode_bodies(bodies, active.reader)
+    if not (usable := decoded.batch.usable()):
+        return decoded, None
+    once = Idempotency(key, hashlib.sha256(bodies[0]).hexdigest()[:32]) if key else None
+    sensors, partitions = active.model.sensors, active.settings.partitions
+    return decoded, append_call(usable, sensors, store.keys, partitions, store.max_backlog, once)
 
 
 def _check(receipt: Receipt) -> None:
