@@ -37,7 +37,7 @@ def main():
             times = [rates.best_of(partial(run, OUTPUTS, values), 5) for run in (*plain, bound.run)]
             cells = (f"{rows / x:,.0f}/s, {1000 * x:.3f} ms" for x in times)
             print(f"| {sensors} | {rows:,} | {' | '.join(cells)} |")
-        print(f"| {sensors} | wins from {bound.fewest_rows_to_win(plain[0], OUTPUTS):,} | | | |")
+        print(f"| {sensors} | wins from {bound.break_even_rows(plain[0], OUTPUTS):,} | | | |")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def main(folder):
         timed("score", model, days, "-o", folder / f"{name}-scores.csv")
         timed("score", model, days, "-o", folder / f"{name}-scores.csv", "--report")
         ranked = rank_groups(pl.read_csv(days)["asset"], Model.load(model).score(days).is_anomaly)
-        suspects = {group.name for group in ranked if group.stands_out}
+        suspects = {group.name for group in ranked if group.is_overrepresented}
         found, others = len(suspects & planted), len(suspects - planted)
         print(f"{name}: {found} of {BAD} singled out, and {others} others")
 

@@ -1,4 +1,4 @@
-"""The demo: the whole job once, on a simulated plant, through the public interfaces."""
+"""The demo: train, serve and stream a simulated plant, through the public interfaces."""
 
 import io
 import itertools
@@ -30,11 +30,11 @@ HISTORY = 3000  # seconds of healthy running to train on
 SHIFT = 1000  # seconds of the plant in one round of the demo
 STEP = 20  # seconds of the plant in one request
 PUMPS = 4
-QUIETER_RATE = 0.0001
+LOWER_RATE = 0.0001
 
 
 def run_demo(seconds: float, port: int, keep_running: bool) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up, too
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up on SIGTERM too
     with tempfile.TemporaryDirectory(prefix="latentwatch-demo-") as folder:
         model = Path(folder) / "pumps.onnx"
         _heading(f"1. Train on {HISTORY // 60} minutes of {PUMPS} healthy, simulated pumps")
@@ -108,10 +108,10 @@ def _stream(client: Client, shift: int, seconds: float) -> list[Json]:
             if second == fault.stop:
                 out.print(f"-- {fault.asset} is repaired", style="green")
         if second == 0.4 * SHIFT and shift == 1:
-            old, new = client.threshold(), client.set_threshold(false_alarm_rate=QUIETER_RATE)
+            old, new = client.threshold(), client.set_threshold(false_alarm_rate=LOWER_RATE)
             out.print(
                 f"-- The threshold moves from {old:.3g} to {new:.3g}, for one false alarm in "
-                f"{1 / QUIETER_RATE:,.0f}, with no restart",
+                f"{1 / LOWER_RATE:,.0f}, with no restart",
                 style="cyan",
             )
         before = client.status()["anomalies"]

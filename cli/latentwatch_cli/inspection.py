@@ -39,17 +39,17 @@ def _inspect_model(path: Path, as_json: bool) -> None:
         f"Model {model.id}: a {manifest.network} network, trained on "
         f"{manifest.calibration_rows:,} rows and validated on {manifest.validation_rows:,}."
     )
-    terminal.out.print("Sensors: " + ", ".join(map(terminal.plain, manifest.sensors)))
+    terminal.out.print("Sensors: " + ", ".join(map(terminal.printable, manifest.sensors)))
     terminal.show_model(manifest)
 
 
 def _inspect_data(path: Path, as_json: bool, date_order: DateOrder) -> None:
     from latentwatch.tables.reader import Reader
-    from latentwatch.tables.roles import survey
+    from latentwatch.tables.roles import profile_table
     from latentwatch_cli import terminal
 
     table = (reader := Reader(date_order=date_order)).read([path])
-    found, notices = survey(table, time_column=reader.long_time), reader.notices
+    found, notices = profile_table(table, time_column=reader.long_time), reader.notices
     time = found.columns.time_column
     span = [str(table[time].min()), str(table[time].max())] if time else None
     if as_json:
@@ -66,7 +66,9 @@ def _inspect_data(path: Path, as_json: bool, date_order: DateOrder) -> None:
         }
         print(json.dumps(reading, indent=2))
         return
-    during = f", from {terminal.plain(span[0])} to {terminal.plain(span[1])}" if span else ""
+    during = (
+        f", from {terminal.printable(span[0])} to {terminal.printable(span[1])}" if span else ""
+    )
     terminal.out.print(f"{found.rows:,} rows of {len(found.sensors)} sensors{during}.")
     if notices.layout:
         terminal.out.print(

@@ -49,7 +49,7 @@ def main() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Have glibc reuse the last batch's pages, where it would unmap them and fault new ones in."""
+    """Make glibc keep freed memory, which avoids page faults on every batch."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 24 * 2**20)

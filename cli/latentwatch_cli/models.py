@@ -57,7 +57,7 @@ def retrain(
     data_dir: DataDir = None,
 ) -> None:
     """Train on the service's recent records, as its model was trained, and put that in shadow."""
-    from latentwatch_cli.train import check_model_path, train_and_tell
+    from latentwatch_cli.train import check_model_path, train_and_report
 
     if output:
         check_model_path(output)
@@ -65,7 +65,7 @@ def retrain(
         from latentwatch_training.retraining import recent_records
     with connect(url, port, detector, None, admin_token, data_dir) as client:
         period = {"start": start, "until": until, "exclude": exclude or (), "device": device}
-        trained = train_and_tell(*recent_records(client, **period), output)
+        trained = train_and_report(*recent_records(client, **period), output)
         _show(client.upload(trained.content))
     print("Compare the two with `latentwatch model`, and then `latentwatch model promote`.")
 

@@ -12,7 +12,7 @@ from latentwatch.errors import LatentwatchError
 
 
 def setting(variable: str, meaning: str, *names: str, **details: Any) -> Any:
-    """An option that an environment variable can also give."""
+    """An option that can also be set by an environment variable."""
     return typer.Option(*names, envvar=f"LATENTWATCH_{variable}", help=meaning, **details)
 
 
@@ -22,9 +22,7 @@ DateOrder = Annotated[
     Literal["dmy", "mdy", "ymd"] | None,
     setting("DATE_ORDER", "For dates that could be read two ways."),
 ]
-Device = Annotated[
-    Literal["auto", "cuda", "cpu"], setting("DEVICE", "auto takes CUDA if it really loads.")
-]
+Device = Annotated[Literal["auto", "cuda", "cpu"], setting("DEVICE", "auto uses CUDA if it loads.")]
 DataDir = Annotated[
     Path | None,
     setting(
@@ -56,8 +54,8 @@ def rule_values(texts: list[str] | None) -> dict[str, Any]:
         raise LatentwatchError("write each rule as NAME=NUMBER, such as on_delay=5") from None
 
 
-def keep_input(output: Path, *inputs: Path) -> None:
-    """Refuse, before any work is done, an output that cannot or must not be written."""
+def check_overwrite(output: Path, *inputs: Path) -> None:
+    """Reject an output path that is a folder or one of the inputs."""
     if output.is_dir():
         raise LatentwatchError(f"{output} is a folder; name a file to write")
     if any(output.resolve() == path.resolve() for path in inputs):
@@ -66,7 +64,7 @@ def keep_input(output: Path, *inputs: Path) -> None:
 
 @contextmanager
 def train_extra() -> Iterator[None]:
-    """Around the imports that only the `train` extra provides for."""
+    """Turn a failed import into a message that says to install the `train` extra."""
     try:
         yield
     except ModuleNotFoundError as error:

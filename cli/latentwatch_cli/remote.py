@@ -64,9 +64,9 @@ def send(
         sent = client.send(reader.pieces(data))
     reader.notices.log()
     missing = Counter(chain.from_iterable(sent.missing.values()))
-    terminal.show_gaps(len(sent.rejected), sent.rejected, missing)
+    terminal.show_missing_and_rejected(len(sent.rejected), sent.rejected, missing)
     if not sent.accepted:
-        raise LatentwatchError("no row was accepted; mend the file and send it again")
+        raise LatentwatchError("no row was accepted; fix the file and send it again")
     print(f"{sent.accepted:,} records accepted.")
 
 

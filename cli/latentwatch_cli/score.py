@@ -10,7 +10,7 @@ from latentwatch_cli.options import (
     DateOrder,
     Device,
     Output,
-    keep_input,
+    check_overwrite,
     rule_values,
     train_extra,
 )
@@ -44,7 +44,7 @@ def score(
     from latentwatch.tables.writer import check_output, write_file
     from latentwatch_cli import terminal
 
-    keep_input(output, model, *data)
+    check_overwrite(output, model, *data)
     loaded = Model.load(model, device)
     threshold = loaded.threshold if threshold is None else check_threshold(threshold)
     reader, written, backtest = Reader(loaded.manifest, date_order), [output], None
@@ -61,13 +61,13 @@ def score(
             from latentwatch.incidents.tracker import Tracker
 
             check_output(incidents)
-            keep_input(incidents, model, output, *data)
+            check_overwrite(incidents, model, output, *data)
             backtest = Backtest(Tracker(loaded, threshold, read_rules(rule_values(rule))))
         summary = score_files(
             loaded, reader, data, output, threshold, tag_column or [], backtest, observers
         )
     reader.notices.log()
-    terminal.show_gaps(summary.rejected, summary.first_rejected, summary.missing)
+    terminal.show_missing_and_rejected(summary.rejected, summary.first_rejected, summary.missing)
     if incidents and backtest:
         table, sentence = backtest.finish()
         write_file(table, incidents)

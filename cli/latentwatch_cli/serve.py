@@ -16,14 +16,14 @@ def serve(
         str | None,
         setting("REDIS_URL", "Default: a private Redis in the data folder.", metavar="URL"),
     ] = None,
-    host: Annotated[str, setting("HOST", "Any but loopback needs --api-token.")] = "127.0.0.1",
+    host: Annotated[str, setting("HOST", "A non-loopback host needs --api-token.")] = "127.0.0.1",
     port: Port = 8000,
     data_dir: DataDir = None,
     device: Device = "auto",
     admin_token: AdminToken = None,
     api_token: ApiToken = None,
     partitions: Annotated[
-        int | None, setting("PARTITIONS", "Input streams to share out. Default: as before, or 1.")
+        int | None, setting("PARTITIONS", "Number of input streams. Default: as before, or 1.")
     ] = None,
     max_backlog: Annotated[
         int, setting("MAX_BACKLOG", "Unscored records at which ingest answers 429.", min=1)

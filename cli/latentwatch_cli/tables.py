@@ -4,20 +4,20 @@ from typing import Annotated
 
 from typer import Option
 
-from latentwatch_cli.options import Data, DateOrder, Output, keep_input
+from latentwatch_cli.options import Data, DateOrder, Output, check_overwrite
 
 
 def sessions(
     data: Data,
     output: Output,
-    asset_column: Annotated[str, Option(help="Says whose session it is.")] = "asset",
+    asset_column: Annotated[str, Option(help="The asset of each session.")] = "asset",
     start_column: Annotated[str, Option(help="ISO 8601 or Unix time.")] = "start",
     end_column: Annotated[str, Option(help="ISO 8601 or Unix time.")] = "end",
     keep: Annotated[
         list[str] | None, Option(help="A category to carry, such as the client. May be repeated.")
     ] = None,
     time_zone: Annotated[
-        str | None, Option(help="Whose midnight ends a day. Default: as written, or else UTC.")
+        str | None, Option(help="The time zone of the days. Default: as written, or else UTC.")
     ] = None,
     date_order: DateOrder = None,
 ) -> None:
@@ -28,7 +28,7 @@ def sessions(
     from latentwatch.tables.writer import check_output, write_file
 
     check_output(output)
-    keep_input(output, *data)
+    check_overwrite(output, *data)
     known = Columns(sensors=(), asset_column=asset_column, tag_columns=tuple(keep or ()))
     days = daily_features(
         Reader(known, date_order, (start_column, end_column)).read(data),

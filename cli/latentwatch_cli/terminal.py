@@ -1,4 +1,4 @@
-"""How results look in a terminal. Users' text is never read as markup or as control codes."""
+"""Terminal output. Users' text is never interpreted as markup or control codes."""
 
 import logging
 from collections import Counter
@@ -16,31 +16,31 @@ from latentwatch.errors import listing
 from latentwatch.model.manifest import Manifest, SweepPoint
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-aside = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
-class _Notices(logging.Handler):
+class _WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        aside.print(record.getMessage(), style="yellow")
+        err.print(record.getMessage(), style="yellow")
 
 
-def plain(value: object) -> str:
+def printable(value: object) -> str:
     text = str(value)
     return text if text.isprintable() else repr(text)
 
 
 @contextmanager
 def progress(quiet: bool = False) -> Iterator[Callable[[str, float], None]]:
-    """A bar for each stage in a terminal, and a line for each elsewhere. Notices go above them."""
-    logging.getLogger("latentwatch").addHandler(_Notices())
+    """Show progress: a bar per stage in a terminal, otherwise a line. Warnings print above."""
+    logging.getLogger("latentwatch").addHandler(_WarningHandler())
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=aside, transient=True, disable=not aside.is_terminal) as bars:
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bars:
         tasks: dict[str, TaskID] = {}
 
         def advance(stage: str, done: float) -> None:
             if stage not in tasks:
-                if not (aside.is_terminal or quiet):
-                    aside.print(stage)
+                if not (err.is_terminal or quiet):
+                    err.print(stage)
                 for earlier in tasks.values():
                     bars.update(earlier, completed=1)
                 tasks[stage] = bars.add_task(stage, total=1)
@@ -56,7 +56,7 @@ def show_table(
     for place, heading in enumerate(headings):
         table.add_column(heading, justify="left" if place in left else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     out.print(table, soft_wrap=False)
 
 
@@ -82,14 +82,16 @@ def show_model(manifest: Manifest, pca: Sequence[SweepPoint] = ()) -> None:
     )
 
 
-def show_gaps(rejected: int, reasons: Mapping[int, str], missing: Counter[str]) -> None:
+def show_missing_and_rejected(
+    rejected: int, reasons: Mapping[int, str], missing: Counter[str]
+) -> None:
     if missing:
         names = listing([name for name, _ in missing.most_common()])
-        aside.print(f"Estimated {missing.total():,} missing readings of {names}.", style="yellow")
+        err.print(f"Estimated {missing.total():,} missing readings of {names}.", style="yellow")
     if rejected:
         first = min(reasons)
         message = f"{rejected:,} rejected. The first is data row {first + 1:,}: {reasons[first]}."
-        aside.print(message, style="yellow")
+        err.print(message, style="yellow")
 
 
 def event_line(event: Mapping[str, Any]) -> str:
@@ -99,10 +101,10 @@ def event_line(event: Mapping[str, Any]) -> str:
     top = event["top_sensors"]
     blamed = [top[0], *(sensor for sensor in top[1:3] if sensor["share"] >= 0.2)]
     causes = ", ".join(
-        f"{plain(s['name'])} {number(s['value'])} (expected {number(s['expected'])})"
+        f"{printable(s['name'])} {number(s['value'])} (expected {number(s['expected'])})"
         for s in blamed
     )
-    who = [plain(event[key]) for key in ("time", "asset", "id") if event[key] is not None]
+    who = [printable(event[key]) for key in ("time", "asset", "id") if event[key] is not None]
     return "  ".join([*who, f"score {event['score']:.3g} > {event['threshold']:.3g}", causes])
 
 
@@ -115,4 +117,4 @@ def incident_line(entry: Mapping[str, Any]) -> str:
         parts.append(f"after {entry['duration_seconds']:,.0f} s")
     if entry["peak"]:
         parts.append(f"peak {entry['peak']:.3g}")
-    return "  ".join(plain(part) for part in parts if part is not None)
+    return "  ".join(printable(part) for part in parts if part is not None)

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from latentwatch.errors import LatentwatchError
-from latentwatch_cli.options import Data, DateOrder, Device, keep_input, train_extra, whole_numbers
+from latentwatch_cli.options import (
+    Data,
+    DateOrder,
+    Device,
+    check_overwrite,
+    train_extra,
+    whole_numbers,
+)
 
 if TYPE_CHECKING:
     from latentwatch.model.model import Model
@@ -41,13 +48,13 @@ def train(
     exclude: Annotated[
         list[str] | None, Option(metavar="TIME..TIME", help="A period to leave out.")
     ] = None,
-    first: Annotated[int | None, Option(help="Train on only so many rows of each asset.")] = None,
+    first: Annotated[int | None, Option(help="Train on each asset's first N rows.")] = None,
     trim: Annotated[bool, Option(help="Leave out rows that look like faults.")] = True,
     baseline: Annotated[
-        str, Option(metavar="auto|off|4h", help="Judge drifting sensors against their recent past.")
+        str, Option(metavar="auto|off|4h", help="Detrend drifting sensors over this window.")
     ] = "auto",
     asset_baseline: Annotated[
-        int | None, Option(help="Centre each asset on so many of its own first records.")
+        int | None, Option(help="Centre each asset on the mean of its first N records.")
     ] = None,
     bottleneck: Annotated[
         str | None, Option(metavar="1,2,8", help="Sizes to sweep. Default: coarse, then fine.")
@@ -81,7 +88,7 @@ def train(
     dropout: Annotated[float, Option(help="The share of hidden units dropped in training.")] = 0.0,
     loss: Annotated[Literal["l2", "l1"], Option(help="For training and for the score.")] = "l2",
     holdout: Annotated[float, Option(help="The share of rows kept for validation.")] = 0.3,
-    steps: Annotated[int, Option(help="The most that one network trains.")] = 2000,
+    steps: Annotated[int, Option(help="Maximum training steps per network.")] = 2000,
     seed: Annotated[int, Option(help="The same seed gives the same model.")] = 0,
     date_order: DateOrder = None,
     device: Device = "auto",
@@ -124,17 +131,17 @@ def train(
         seed=seed,
         device=device,
     )
-    train_and_tell(data, recipe, output)
+    train_and_report(data, recipe, output)
 
 
 def check_model_path(output: Path, *inputs: Path) -> None:
     if output.suffix.lower() != ".onnx":
         raise LatentwatchError(f"the model's name must end in .onnx, unlike {output}")
     for path in (output, output.with_suffix(".html")):
-        keep_input(path, *inputs)
+        check_overwrite(path, *inputs)
 
 
-def train_and_tell(data: object, recipe: "Recipe", output: Path | None) -> "Model":
+def train_and_report(data: object, recipe: "Recipe", output: Path | None) -> "Model":
     from latentwatch_cli import terminal
 
     with train_extra():

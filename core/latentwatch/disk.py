@@ -1,4 +1,4 @@
-"""Write a file so that a failure never leaves half of it, or spoils the one it replaces."""
+"""Atomic file writes."""
 
 import secrets
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from latentwatch.errors import LatentwatchError
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a draft to write, which takes the place of `path` once the block has ended well."""
+    """Yield a temporary path, which replaces `path` if the `with` block succeeds."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,17 +1,24 @@
-"""The error that users are meant to read, and the phrases that such messages share."""
+"""User-facing errors, and formatting for their messages."""
 
 from collections.abc import Sequence
 
 
 class LatentwatchError(Exception):
-    """A mistake that the user can mend. The message names the cause and the remedy."""
+    """An error that the user can fix. The message names the cause and the remedy.
+
+    Example:
+        try:
+            model = Model.load("pumps.onnx")
+        except LatentwatchError as error:
+            print(error)
+    """
 
 
 class TooLargeError(LatentwatchError):
     """Input past a stated limit."""
 
 
-def listing(names: Sequence[str], most: int = 5) -> str:
+def listing(names: Sequence[str], limit: int = 5) -> str:
     """Quote the first few names and count the rest."""
-    shown = ", ".join(map(repr, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+    shown = ", ".join(map(repr, names[:limit]))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -1,4 +1,4 @@
-"""What a service and the commands on its machine agree on."""
+"""The data folder that a service shares with commands on the same machine."""
 
 import ipaddress
 from pathlib import Path

@@ -15,7 +15,7 @@ from latentwatch.tables.sources import as_table
 log = logging.getLogger("latentwatch")
 
 DAY = 86_400_000_000  # microseconds
-LONGEST_DAYS = 3660  # a longer session is a placeholder for one that has not ended
+MAX_DAYS = 3660  # a longer session is a placeholder for one that has not ended
 
 
 def daily_features(
@@ -27,10 +27,13 @@ def daily_features(
     keep: Sequence[str] = (),
     time_zone: str | None = None,
 ) -> pl.DataFrame:
-    """One row for each asset and day: `time`, `asset`, the features, and the columns to keep.
+    """Compute one row per asset and day: `time`, `asset`, the features, and the kept columns.
 
-    Sessions that overlap or touch count as one. One that crosses midnight counts in each day, for
-    its part. A kept column has the value that the day's first session has.
+    Sessions that overlap or touch count as one. A session that crosses midnight is split between
+    the days. A kept column takes its value from the day's first session.
+
+    Example:
+        days = daily_features("sessions.csv", asset_column="router", time_zone="Europe/Rome")
     """
     table, keep = as_table(data), list(dict.fromkeys(keep))
     require_columns(table, (asset_column, start_column, end_column, *keep))
@@ -70,7 +73,7 @@ def _local_times(column: pl.Series, time_zone: str | None) -> pl.Series:
         return times.dt.replace_time_zone(time_zone, ambiguous="earliest", non_existent="null")
     except pl.exceptions.PolarsError:
         raise LatentwatchError(
-            f"{time_zone!r} is no time zone; give one such as Europe/Rome"
+            f"{time_zone!r} is not a time zone; give one such as Europe/Rome"
         ) from None
 
 
@@ -81,7 +84,7 @@ def _usable(sessions: pl.DataFrame) -> pl.DataFrame:
         .then(pl.lit("have no asset, start or end"))
         .when(length < 0)
         .then(pl.lit("end before they start"))
-        .when(length > LONGEST_DAYS * DAY)
+        .when(length > MAX_DAYS * DAY)
         .then(pl.lit("last over ten years"))
     )
     sessions = sessions.with_columns(fault=fault)
@@ -100,7 +103,7 @@ def _split_at_midnight(sessions: pl.DataFrame) -> pl.DataFrame:
     last_instant = pl.max_horizontal(start, end - pl.duration(microseconds=1))
 
     def midnight(date: pl.Expr) -> pl.Expr:
-        # Where the clocks jump at midnight, the day starts when they land.
+        # If daylight saving time skips midnight, the day starts an hour later.
         local = date.cast(pl.Datetime("us"))
         either = (
             moment.dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")

@@ -71,8 +71,8 @@ def simulate(
             if fault.asset == asset:
                 span = severity[fault.kind][fault.start : fault.stop]
                 span[:] = np.minimum(1, (np.arange(len(span)) + 1) / ONSET)
-        speed = _wander(random, seconds, 0.7, 1.0)
-        valve = _wander(random, seconds, 0.45, 1.0)
+        speed = _random_ramps(random, seconds, 0.7, 1.0)
+        valve = _random_ramps(random, seconds, 0.45, 1.0)
         exact = _pump(speed, valve, *severity.values())
         read = {name: random.normal(exact[name], noise).round(3) for name, noise in NOISE.items()}
         tables.append(pl.DataFrame({"time": clock, "asset": [asset] * seconds, **read}))
@@ -99,7 +99,7 @@ def _pump(
     }
 
 
-def _wander(random: np.random.Generator, seconds: int, low: float, high: float) -> Floats:
+def _random_ramps(random: np.random.Generator, seconds: int, low: float, high: float) -> Floats:
     """A setting that ramps to a new random value every 15 seconds."""
     turns = np.arange(0, seconds + 15, 15)
     return np.interp(np.arange(seconds), turns, random.uniform(low, high, len(turns)))

@@ -1,4 +1,4 @@
-"""How one replica is run."""
+"""The configuration of one replica."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -96,7 +96,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _admin_token(config: Config) -> str:
     path = config.data_dir / ADMIN_TOKEN
-    token = secret_files.keep(path, secrets.token_hex(24))
+    token = secret_files.read_or_create(path, secrets.token_hex(24))
     log.info("The admin token is in %s", path)
     return token
 
@@ -108,7 +108,9 @@ def _webhook(config: Config) -> Webhook | None:
         return Webhook.of(config.webhook_url, config.webhook_secret)
     path, fresh = config.data_dir / "webhook-secret", base64.b64encode(secrets.token_bytes(32))
     log.info("The webhook's secret is in %s", path)
-    return Webhook.of(config.webhook_url, secret_files.keep(path, f"whsec_{fresh.decode()}"))
+    return Webhook.of(
+        config.webhook_url, secret_files.read_or_create(path, f"whsec_{fresh.decode()}")
+    )
 
 
 def _start_private_redis(config: Config, stack: ExitStack) -> str:

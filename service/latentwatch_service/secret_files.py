@@ -7,8 +7,8 @@ from pathlib import Path
 from latentwatch.errors import LatentwatchError
 
 
-def keep(path: Path, first_value: str) -> str:
-    """What the file holds, after creating it if need be. Replicas may race to do so."""
+def read_or_create(path: Path, first_value: str) -> str:
+    """Read a secret, first creating its file with `first_value`. Safe if replicas race."""
     try:
         if not path.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

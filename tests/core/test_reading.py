@@ -12,7 +12,7 @@ from latentwatch.columns import Columns
 from latentwatch.formats.frame import readings, seconds
 from latentwatch.tables import text
 from latentwatch.tables.reader import Reader
-from latentwatch.tables.roles import survey
+from latentwatch.tables.roles import profile_table
 
 TIMES = [datetime(2026, 3, 12, 22) + timedelta(hours=hour) for hour in range(40)]
 CLEAN = pl.DataFrame(
@@ -62,7 +62,7 @@ def read(tmp_path, content, reader=None):
 
 
 def assert_clean(table):
-    columns = survey(table).columns
+    columns = profile_table(table).columns
     assert columns.sensors == ("débit", "°C")
     assert np.array_equal(readings(table, columns.sensors), CLEAN.drop("time").to_numpy())
     assert np.array_equal(seconds(table, columns), CLEAN["time"].dt.epoch("s"))
@@ -136,7 +136,7 @@ def test_day_and_month_are_never_swapped_silently(tmp_path, caplog):
         ("a,a\n1,2\n", "two columns named 'a'"),
         (bytes(range(256)) * 9, "not text"),
         (gzip.compress(CSV.encode())[:-30], "cannot read"),
-        (b"PK\x03\x04junk", "no workbook"),
+        (b"PK\x03\x04junk", "not a workbook"),
         (HEADER, "no rows"),
     ],
 )
@@ -183,7 +183,7 @@ def test_tags_polled_at_their_own_instants_meet_on_a_grid(tmp_path):
 def test_real_logger_files_are_read_as_expected(public_data):
     for expected in json.loads((public_data / "logs" / "expected.json").read_text()):
         table = Reader().read([public_data / "logs" / expected["file"]])
-        found = survey(table)
+        found = profile_table(table)
         if "tags" in expected:
             assert set(table.columns[1:]) == set(expected["tags"])
             continue

@@ -71,4 +71,4 @@ def test_bound_and_padded_runs_give_what_plain_ones_do(model, device):
 def test_a_device_takes_batches_only_from_the_size_at_which_it_wins(model, monkeypatch):
     session = BoundSession(model.runtime.session, "cpu", model.graph.centre)
     monkeypatch.setattr(cuda, "_seconds", lambda run, _, batch: len(batch) if run is None else 3000)
-    assert session.fewest_rows_to_win(None, []) == 3000
+    assert session.break_even_rows(None, []) == 3000

@@ -11,7 +11,7 @@ from latentwatch.simulator import START, Fault, example_faults, simulate
 from latentwatch_training import Recipe, train
 from latentwatch_training.data.preprocessing import plan_conditioning
 from latentwatch_training.data.rows import select_rows
-from latentwatch_training.data.trimming import stand_out
+from latentwatch_training.data.trimming import find_outliers
 from latentwatch_training.pipeline import run_training
 from latentwatch_training.report.training import write_training_report
 from latentwatch_training.report.verdict import give_verdict
@@ -62,7 +62,7 @@ def test_what_happens_at_the_same_time_every_day_is_not_trimmed():
     rows = select_rows(linked(10 * 1440, 0), Recipe())
     scores = np.random.default_rng(0).chisquare(3, len(rows.values))
     scores[np.arange(len(scores)) % 1440 < 10] = scores[5000:5020] = 500
-    trimmed = np.flatnonzero(stand_out(rows, scores, ~rows.marked))
+    trimmed = np.flatnonzero(find_outliers(rows, scores, ~rows.marked))
     assert set(range(5000, 5020)) <= set(trimmed) <= set(range(4990, 5030))
 
 

@@ -106,4 +106,4 @@ def test_chance_alone_singles_out_no_group():
     groups = rank_groups(
         pl.Series(random.integers(0, 2000, 100_000)), random.random(100_000) < 0.02
     )
-    assert not any(group.stands_out for group in groups)
+    assert not any(group.is_overrepresented for group in groups)

@@ -8,15 +8,15 @@ from latentwatch.model.manifest import SweepPoint
 from latentwatch.tables.sources import as_table
 from latentwatch_training import Recipe
 from latentwatch_training.calibration.thresholds import calibrate
-from latentwatch_training.data.blocks import make_blocks
 from latentwatch_training.data.rows import select_rows
+from latentwatch_training.data.splits import make_splits
 from latentwatch_training.search import roc
 from latentwatch_training.search.bottleneck import Trial, choose, sweep_autoencoder
 
 
 def blocks_of(data, recipe):
     rows = select_rows(as_table(data), recipe)
-    return make_blocks(rows, rows.values, ~rows.marked, recipe)
+    return make_splits(rows, rows.values, ~rows.marked, recipe)
 
 
 def chosen(*curve):
@@ -43,8 +43,8 @@ def test_the_fine_round_finds_a_size_that_the_coarse_one_skips():
     random = np.random.default_rng(0)
     data = random.normal(size=(2000, 5)) @ random.normal(size=(5, 12))
     recipe = Recipe(steps=500, device="cpu")
-    blocks = blocks_of(data + random.normal(0, 0.1, data.shape), recipe)
-    trials = sweep_autoencoder(blocks, recipe, lambda *_: None)
+    splits = blocks_of(data + random.normal(0, 0.1, data.shape), recipe)
+    trials = sweep_autoencoder(splits, recipe, lambda *_: None)
     assert [trial.point.bottleneck for trial in trials] == [1, 2, 3, 4, 5, 6, 8, 11]
     assert choose(trials, 12).point.bottleneck == 5
 
@@ -59,13 +59,13 @@ def test_training_stops_early_once_validation_stops_improving():
 def test_validation_is_the_newest_rows_and_the_faulty_blocks_are_permuted_from_it():
     order = np.random.default_rng(0).permutation(100)
     times = [f"2026-01-01 {minute // 60:02}:{minute % 60:02}:00" for minute in order]
-    blocks = blocks_of(pl.DataFrame({"when": times, "a": order**2, "b": -(order**2)}), Recipe())
-    newest = (blocks.centre + blocks.scale * blocks.validation)[:, 0]
+    splits = blocks_of(pl.DataFrame({"when": times, "a": order**2, "b": -(order**2)}), Recipe())
+    newest = (splits.centre + splits.scale * splits.validation)[:, 0]
     assert np.sqrt(np.sort(newest)).round().tolist() == list(range(70, 100))
-    permuted, validation = blocks.permuted[:30], blocks.validation
+    permuted, validation = splits.permuted[:30], splits.validation
     assert np.array_equal(np.sort(permuted, axis=0), np.sort(validation, axis=0))
-    assert abs(np.corrcoef(blocks.permuted.T)[0, 1]) < 0.1
-    assert (blocks.one_column[:30] != validation).sum(axis=1).max() == 1
+    assert abs(np.corrcoef(splits.permuted.T)[0, 1]) < 0.1
+    assert (splits.one_column[:30] != validation).sum(axis=1).max() == 1
 
 
 @given(*[st.lists(st.integers(0, 5), min_size=1)] * 2)

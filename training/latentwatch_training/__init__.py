@@ -11,10 +11,14 @@ __all__ = ["Recipe", "train"]
 
 
 def train(data: object, *, report: str | os.PathLike[str] | None = None, **options: Any) -> Model:
-    """Train on a pandas or polars frame, an array, or the paths of files.
+    """Train a model on a pandas or polars frame, an array, or the paths of files.
 
     The options are the fields of `Recipe`. What was left out, and why, is logged as warnings.
     With `report`, the HTML report is written to that path.
+
+    Example:
+        model = train("history.csv", asset_column="pump", report="pumps.html")
+        model.save("pumps.onnx")
     """
     from latentwatch_training.pipeline import run_training  # reports on scores need no torch
 

@@ -14,31 +14,31 @@ from latentwatch.batch import Floats
 from latentwatch.errors import LatentwatchError
 from latentwatch.model.manifest import BLANK_CHECKSUM, CHECKSUM_KEY, MANIFEST_KEY, Manifest, seal
 from latentwatch.model.model import Model
-from latentwatch_training.data.blocks import Blocks
+from latentwatch_training.data.splits import Splits
 from latentwatch_training.networks.autoencoder import error
 
 OPSET = 20
 
 
 class Exported(nn.Module):
-    """Readings in; the reconstruction in scaled units, and each term of the score, out."""
+    """The exported module: maps readings to the score's terms and the scaled reconstruction."""
 
     centre: Tensor
     gain: Tensor
 
     def __init__(
-        self, network: nn.Module, blocks: Blocks, loss: str, terms: Mapping[str, nn.Module]
+        self, network: nn.Module, splits: Splits, loss: str, terms: Mapping[str, nn.Module]
     ) -> None:
         super().__init__()
         self.network, self.loss, self.terms = network, loss, nn.ModuleDict(terms)
-        self.register_buffer("centre", torch.from_numpy(blocks.centre))
-        self.register_buffer("gain", torch.from_numpy(1 / blocks.scale))
+        self.register_buffer("centre", torch.from_numpy(splits.centre))
+        self.register_buffer("gain", torch.from_numpy(1 / splits.scale))
 
     def forward(self, values: Tensor) -> tuple[Tensor, ...]:
         scaled = ((values - self.centre) * self.gain).float()  # float64 until it is centred
         reconstruction = self.network(scaled)
-        further = [term(scaled) for term in self.terms.values()]
-        return error(reconstruction - scaled, self.loss), *further, reconstruction
+        extra = [term(scaled) for term in self.terms.values()]
+        return error(reconstruction - scaled, self.loss), *extra, reconstruction
 
 
 def to_graph(module: Exported) -> onnx.ModelProto:
@@ -69,11 +69,11 @@ def to_model(graph: onnx.ModelProto, manifest: Manifest) -> Model:
 
 
 def check(model: Model, module: Exported, values: Floats) -> None:
-    """Compare with torch, on one row, an odd number and many."""
+    """Check that ONNX Runtime agrees with torch, at three batch sizes."""
     for rows in (values[:1], values[:7], values[:2000]):
         with torch.no_grad():
             expected = torch.stack(module(torch.from_numpy(rows))[:-1]).numpy()
-        # Roots, since rounding is a fixed share of the readings and not of a tiny residual.
+        # Compare square roots: rounding error scales with the readings, not with the residuals.
         if not np.allclose(
             np.sqrt(model.graph.terms(rows)), np.sqrt(expected), rtol=1e-3, atol=1e-2
         ):

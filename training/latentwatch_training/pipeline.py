@@ -1,4 +1,4 @@
-"""Training from end to end: rows, blocks, sweep, choice, export, threshold."""
+"""The training pipeline: select rows, split, sweep, choose, export and calibrate."""
 
 import logging
 from collections.abc import Iterator
@@ -16,20 +16,20 @@ from latentwatch.model.manifest import Blend, Calibration, Conditioning, Manifes
 from latentwatch.model.model import Model
 from latentwatch_training import export
 from latentwatch_training.calibration.blending import (
-    first_blend,
+    fit_weights,
+    initial_blend,
     persistence,
     residual_scale,
     score_rows,
-    weighed,
 )
-from latentwatch_training.calibration.sensor_limits import stuck_looks, usual_range
-from latentwatch_training.calibration.thresholds import SMALLEST_THRESHOLD, calibrate
-from latentwatch_training.data.blocks import Blocks, make_blocks
-from latentwatch_training.data.preprocessing import conditioned, for_serving, plan_conditioning
-from latentwatch_training.data.rows import FEWEST_ROWS, TrainingRows, select_rows
-from latentwatch_training.data.statistics import filled, whitening
-from latentwatch_training.data.trimming import Period, as_periods, find_faults, stand_out
-from latentwatch_training.networks.terms import further_terms
+from latentwatch_training.calibration.sensor_limits import stuck_limits, usual_range
+from latentwatch_training.calibration.thresholds import MIN_THRESHOLD, calibrate
+from latentwatch_training.data.preprocessing import for_serving, plan_conditioning, preprocess
+from latentwatch_training.data.rows import MIN_ROWS, TrainingRows, select_rows
+from latentwatch_training.data.splits import Splits, make_splits
+from latentwatch_training.data.statistics import fill_missing, whitening
+from latentwatch_training.data.trimming import Period, as_periods, find_faults, find_outliers
+from latentwatch_training.networks.terms import extra_terms
 from latentwatch_training.recipe import Recipe
 from latentwatch_training.search.bottleneck import (
     Progress,
@@ -45,7 +45,7 @@ log = logging.getLogger("latentwatch")
 
 @dataclass(frozen=True)
 class TrainingRun:
-    """A model, and the evidence for it."""
+    """A trained model, with the results that its report shows."""
 
     model: Model
     recipe: Recipe  # with the device that was used
@@ -56,7 +56,7 @@ class TrainingRun:
     pca: list[Trial]
     chosen: Trial
     grid: Grid | None  # if the hidden layers were swept
-    scores: dict[str, Floats]  # of each block, by the model itself
+    scores: dict[str, Floats]  # the model's scores on each split
 
 
 def run_training(data: object, recipe: Recipe, progress: Progress = lambda *_: None) -> TrainingRun:
@@ -66,28 +66,29 @@ def run_training(data: object, recipe: Recipe, progress: Progress = lambda *_: N
     notices = [*rows.notices, *decisions]
     for notice in notices:
         log.warning("%s", notice)
-    inputs, warm = conditioned(rows, plan)
-    inputs, candidates = filled(inputs, by_others=not recipe.shape), warm & ~rows.marked
-    if candidates.sum() < FEWEST_ROWS / 2:
-        raise LatentwatchError("too few rows have a baseline to go by; give longer unbroken runs")
+    inputs, warm = preprocess(rows, plan)
+    inputs, candidates = (
+        fill_missing(inputs, from_other_sensors=not recipe.shape),
+        warm & ~rows.marked,
+    )
+    if candidates.sum() < MIN_ROWS / 2:
+        raise LatentwatchError("too few rows have a baseline; give longer runs without gaps")
     trims = recipe.trim and recipe.blends
     faulty = find_faults(rows, inputs, candidates) if trims else np.zeros(len(inputs), bool)
-    blocks = make_blocks(rows, inputs, candidates & ~faulty, recipe)
+    splits = make_splits(rows, inputs, candidates & ~faulty, recipe)
 
     with _repeatable(recipe.seed):
-        recipe, trials, pca, grid = _sweep(blocks, recipe, progress)
-        chosen = choose(trials, len(blocks.centre))
+        recipe, trials, pca, grid = _sweep(splits, recipe, progress)
+        chosen = choose(trials, len(splits.centre))
         progress("Exporting and calibrating", 0)
-        blend = first_blend(rows, inputs, candidates & ~faulty, blocks) if recipe.blends else None
-        manifest = _manifest(rows, blocks, recipe, trials, chosen, for_serving(plan), blend)
-        module = export.Exported(
-            chosen.network, blocks, recipe.loss, further_terms(blocks, manifest)
-        )
+        blend = initial_blend(rows, inputs, candidates & ~faulty, splits) if recipe.blends else None
+        manifest = _manifest(rows, splits, recipe, trials, chosen, for_serving(plan), blend)
+        module = export.Exported(chosen.network, splits, recipe.loss, extra_terms(splits, manifest))
         graph = export.to_graph(module.cpu())
 
     model = export.to_model(graph, manifest)
-    export.check(model, module, inputs[blocks.held_out])
-    model, faulty, scores, kept = _calibrated(model, graph, rows, inputs, blocks, faulty, trims)
+    export.check(model, module, inputs[splits.held_out])
+    model, faulty, scores, kept = _calibrated(model, graph, rows, inputs, splits, faulty, trims)
     progress("Exporting and calibrating", 1)
 
     trimmed = as_periods(rows, faulty)
@@ -97,12 +98,12 @@ def run_training(data: object, recipe: Recipe, progress: Progress = lambda *_: N
             "lists their periods. If they are normal, train with --no-trim."
         )
         log.warning("%s", notices[-1])
-    permuted = blocks.centre + blocks.scale * blocks.permuted[: len(kept)]
-    by_block = {"validation": scores[kept], "labelled anomalies": scores[rows.marked]}
+    permuted = splits.centre + splits.scale * splits.permuted[: len(kept)]
+    by_split = {"validation": scores[kept], "labelled anomalies": scores[rows.marked]}
     if not plan.counters and not plan.drift and not plan.asset_baseline:
-        by_block["permuted"] = model.score_batch(Batch(permuted, {}), 0, None).score
-    by_block = {name: values for name, values in by_block.items() if len(values)}
-    return TrainingRun(model, recipe, rows, notices, trimmed, trials, pca, chosen, grid, by_block)
+        by_split["permuted"] = model.score_batch(Batch(permuted, {}), 0, None).score
+    by_split = {name: values for name, values in by_split.items() if len(values)}
+    return TrainingRun(model, recipe, rows, notices, trimmed, trials, pca, chosen, grid, by_split)
 
 
 def _calibrated(
@@ -110,24 +111,24 @@ def _calibrated(
     graph: onnx.ModelProto,
     rows: TrainingRows,
     inputs: Floats,
-    blocks: Blocks,
+    splits: Splits,
     faulty: Mask,
     trims: bool,
 ) -> tuple[Model, Mask, Floats, Ints]:
-    """The finished model, all the trimmed rows, every row's score, and the validation rows.
+    """Calibrate. Returns the model, the trimmed rows, all scores and the validation rows.
 
-    Each figure comes from the very function that will serve, so the model is sealed after each.
+    Each value is measured with the serving code, so the model is rebuilt after each step.
     """
 
     def revised(**changes: object) -> Model:
         return export.to_model(graph, msgspec.structs.replace(model.manifest, **changes))
 
     held_out = np.zeros(len(inputs), bool)
-    held_out[blocks.held_out] = True
+    held_out[splits.held_out] = True
     if model.manifest.blend:
-        model = revised(blend=(blend := weighed(model, rows, blocks, blocks.held_out)))
-        if trims:  # the network sees faults that a linear rule does not
-            faulty = faulty | stand_out(rows, score_rows(model, rows).score, held_out)
+        model = revised(blend=(blend := fit_weights(model, rows, splits, splits.held_out)))
+        if trims:  # the network finds faults that Hotelling's distance misses
+            faulty = faulty | find_outliers(rows, score_rows(model, rows).score, held_out)
         factor = persistence(model, rows, np.flatnonzero(held_out & ~faulty))
         model = revised(blend=msgspec.structs.replace(blend, persistence=factor))
     kept = rows.by_asset[(held_out & ~faulty)[rows.by_asset]]
@@ -136,31 +137,31 @@ def _calibrated(
     model = revised(
         calibration=calibration,
         threshold=calibration.threshold(model.manifest.false_alarm_rate),
-        median_score=max(float(np.median(scores[kept])), SMALLEST_THRESHOLD),
+        median_score=max(float(np.median(scores[kept])), MIN_THRESHOLD),
         residual_scale=residual_scale(model, inputs[kept]),
     )
     return model, faulty, scores, kept
 
 
 def _sweep(
-    blocks: Blocks, recipe: Recipe, progress: Progress
+    splits: Splits, recipe: Recipe, progress: Progress
 ) -> tuple[Recipe, list[Trial], list[Trial], Grid | None]:
-    """The recipe with the hidden layers that won, their trials, PCA's, and the other layers'."""
+    """Run the sweeps. Returns the best recipe, its trials, PCA's trials and the layer grid."""
     if recipe.network == "pca":
-        trials = sweep_pca(blocks, recipe, recipe.bottleneck)
+        trials = sweep_pca(splits, recipe, recipe.bottleneck)
         return recipe, trials, trials, None
-    trials = sweep_autoencoder(blocks, recipe, progress)
-    grid = sweep_layers(blocks, recipe, trials, progress) if recipe.sweep_hidden else None
-    size = choose(trials, len(blocks.centre)).point.bottleneck
+    trials = sweep_autoencoder(splits, recipe, progress)
+    grid = sweep_layers(splits, recipe, trials, progress) if recipe.sweep_hidden else None
+    size = choose(trials, len(splits.centre)).point.bottleneck
     if grid and (layers := best_layers(grid, size)) != recipe.layers:
         recipe = replace(recipe, hidden=layers)
-        trials = sweep_autoencoder(blocks, recipe, progress)
-    pca = sweep_pca(blocks, recipe)
+        trials = sweep_autoencoder(splits, recipe, progress)
+    pca = sweep_pca(splits, recipe)
     swept = {
-        trial.point.bottleneck for trial in trials if trial.point.bottleneck < len(blocks.centre)
+        trial.point.bottleneck for trial in trials if trial.point.bottleneck < len(splits.centre)
     }
     if lacking := swept - {trial.point.bottleneck for trial in pca}:
-        pca += sweep_pca(blocks, recipe, list(lacking))
+        pca += sweep_pca(splits, recipe, list(lacking))
     return recipe, trials, sorted(pca, key=lambda trial: trial.point.bottleneck), grid
 
 
@@ -173,7 +174,7 @@ def _use_cuda(recipe: Recipe) -> bool:
 
 @contextmanager
 def _repeatable(seed: int) -> Iterator[None]:
-    """The same result for a seed, with the caller's random state left as it was."""
+    """Make torch deterministic for a seed, and restore the caller's random state afterwards."""
     with (
         torch.random.fork_rng(devices=range(torch.cuda.device_count())),
         torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
@@ -184,19 +185,19 @@ def _repeatable(seed: int) -> Iterator[None]:
 
 def _manifest(
     rows: TrainingRows,
-    blocks: Blocks,
+    splits: Splits,
     recipe: Recipe,
     trials: list[Trial],
     chosen: Trial,
     plan: Conditioning,
     blend: Blend | None,
 ) -> Manifest:
-    sensors, calibration = rows.survey.columns.sensors, blocks.calibration.astype(float)
-    ranges = blocks.centre + blocks.scale * np.array([calibration.min(0), calibration.max(0)])
+    sensors, calibration = rows.profile.columns.sensors, splits.calibration.astype(float)
+    ranges = splits.centre + splits.scale * np.array([calibration.min(0), calibration.max(0)])
     return Manifest(
-        **rows.survey.columns.names(),
-        centre=tuple(blocks.centre.tolist()),
-        scale=tuple(blocks.scale.tolist()),
+        **rows.profile.columns.names(),
+        centre=tuple(splits.centre.tolist()),
+        scale=tuple(splits.scale.tolist()),
         network=recipe.kind,
         bottleneck=chosen.point.bottleneck,
         hidden=recipe.layers,
@@ -206,16 +207,16 @@ def _manifest(
         blend=blend,
         context={name: tuple(ranges[:, sensors.index(name)].tolist()) for name in recipe.context},
         residual_scale=(),
-        usual_range=usual_range(blocks),
-        stuck_looks=stuck_looks(rows),
+        usual_range=usual_range(splits),
+        stuck_looks=stuck_limits(rows),
         median_score=0.0,
-        recipe=recipe.lasting(),
+        recipe=recipe.for_retraining(),
         whitening=b"" if recipe.shape else whitening(calibration).astype("<f4").tobytes(),
         threshold=0.0,
         false_alarm_rate=recipe.false_alarm_rate,
         calibration=Calibration((), (), 0),
         sweep=tuple(trial.point for trial in trials),
-        calibration_rows=len(blocks.calibration),
-        validation_rows=len(blocks.held_out),
+        calibration_rows=len(splits.calibration),
+        validation_rows=len(splits.held_out),
         seed=recipe.seed,
     )

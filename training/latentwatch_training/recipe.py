@@ -1,4 +1,4 @@
-"""Everything that a user can choose about training."""
+"""The training options."""
 
 import math
 import re
@@ -15,15 +15,22 @@ from latentwatch.model.runtime import DeviceChoice
 
 MAX_WIDTH = 4096
 
-_FOR_ONE_HISTORY = {"label_column", "ignore", "start", "until", "exclude", "first"}
-_FOR_ONE_HISTORY |= {"sweep_hidden", "device"}
+_NOT_FOR_RETRAINING = {"label_column", "ignore", "start", "until", "exclude", "first"}
+_NOT_FOR_RETRAINING |= {"sweep_hidden", "device"}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """The options of `train`. Invalid values raise `LatentwatchError`.
+
+    Example:
+        recipe = Recipe(asset_column="pump", bottleneck=(2, 4), false_alarm_rate=0.0001)
+        model = train("history.csv", **vars(recipe))
+    """
+
     time_column: str | None = None  # found by its name or its content if not given
-    clock_column: str | None = None  # in later records; a history that has it apart is read as such
+    clock_column: str | None = None  # the time of day, if later records have it in its own column
     date_order: DateOrder | None = None  # for dates that could be read two ways
     asset_column: str | None = None
     label_column: str | None = None  # rows where it is not 0 stay out of training
@@ -54,7 +61,7 @@ class Recipe:
     loss: Literal["l2", "l1"] = "l2"
 
     holdout: float = 0.3  # the validation block's share of the rows
-    steps: int = 2000  # the most that one network trains
+    steps: int = 2000  # the maximum for each network
     false_alarm_rate: float = 0.001
     score: Literal["auto", "reconstruction"] = "auto"
     seed: int = 0
@@ -66,13 +73,13 @@ class Recipe:
             if get_origin(hint) is Literal and value not in get_args(hint):
                 choices = ", ".join(get_args(hint))
                 raise LatentwatchError(f"{name} must be one of {choices}, not {value!r}")
-            if get_origin(hint) is Sequence:  # one name or size may stand for a list of one
+            if get_origin(hint) is Sequence:  # accept a single value in place of a list
                 items = (value,) if isinstance(value, str | int | float) else value or ()
                 object.__setattr__(self, name, tuple(items))
         check_rate(self.false_alarm_rate)
         for name in ("bottleneck", "hidden", "shape"):
-            most = math.inf if name == "shape" else MAX_WIDTH
-            if not all(1 <= size <= most for size in getattr(self, name)):
+            limit = math.inf if name == "shape" else MAX_WIDTH
+            if not all(1 <= size <= limit for size in getattr(self, name)):
                 raise LatentwatchError(f"{name} takes whole numbers from 1 to {MAX_WIDTH}")
         _require(0.05 <= self.holdout <= 0.5, "holdout must be from 0.05 to 0.5")
         _require(0 <= self.dropout < 1, "dropout must be at least 0 and under 1")
@@ -99,7 +106,7 @@ class Recipe:
 
     @property
     def columns(self) -> Columns:
-        """What is known before the data is read."""
+        """The column roles that the options give, before any data is read."""
         return Columns(
             sensors=(),
             asset_column=self.asset_column,
@@ -107,9 +114,11 @@ class Recipe:
             tag_columns=tuple(self.tag_columns),
         )
 
-    def lasting(self) -> dict[str, Any]:
-        """The options that still make sense on later records of the same sensors."""
-        kept = {name: value for name, value in vars(self).items() if name not in _FOR_ONE_HISTORY}
+    def for_retraining(self) -> dict[str, Any]:
+        """The options that also apply to later records of the same sensors."""
+        kept = {
+            name: value for name, value in vars(self).items() if name not in _NOT_FOR_RETRAINING
+        }
         plain: dict[str, Any] = msgspec.to_builtins(kept, enc_hook=lambda number: number.item())
         return plain
 

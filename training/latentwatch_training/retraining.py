@@ -1,4 +1,4 @@
-"""Fetch what a running service has kept, and how its model was trained."""
+"""Download a service's recent records and its model's recipe, for retraining."""
 
 from typing import Any
 
@@ -30,6 +30,6 @@ def recent_records(client: Client, **options: Any) -> tuple[pl.DataFrame, Recipe
     if manifest.asset_column:
         table = table.with_columns(pl.Series(manifest.asset_column, batch.assets()))
     table = table.with_columns(pl.lit("").alias(tag) for tag in manifest.tag_columns)
-    lasting = manifest.recipe | manifest.names()
-    lasting["counters"] = manifest.conditioning.counters
-    return table, Recipe(**lasting | options)
+    stored = manifest.recipe | manifest.names()
+    stored["counters"] = manifest.conditioning.counters
+    return table, Recipe(**stored | options)

@@ -1,4 +1,4 @@
-"""Gather single records while the last request is in flight, and send them together."""
+"""Micro-batching: collect records while a request is in flight, then send them together."""
 
 import logging
 import threading
@@ -9,27 +9,30 @@ from latentwatch.errors import LatentwatchError
 
 log = logging.getLogger("latentwatch")
 
-MOST_WAITING = 50_000  # records; past this, the caller waits
-MOST_AT_ONCE = 1000
+MAX_PENDING = 50_000  # records; past this, the caller waits
+MAX_BATCH = 1000
 
 Record = Mapping[str, Any]
 
 
 class SendBuffer:
-    """A failure is raised at the next call. The unsent records stay, and `flush` tries again."""
+    """Sends records in the background.
+
+    A failure is raised at the next call. The unsent records stay, and `flush` tries again.
+    """
 
     def __init__(self, send: Callable[[list[Record]], Mapping[int, str]]) -> None:
         self._send = send
-        self._waiting: list[Record] = []
+        self._pending: list[Record] = []
         self._failure: Exception | None = None
         self._sending = False
         self._changed = threading.Condition()
 
     def add(self, record: Record) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: len(self._waiting) < MOST_WAITING or not self._sending)
+            self._changed.wait_for(lambda: len(self._pending) < MAX_PENDING or not self._sending)
             self._raise_failure()
-            self._waiting.append(dict(record))
+            self._pending.append(dict(record))
             self._start()
 
     def flush(self) -> None:
@@ -42,25 +45,25 @@ class SendBuffer:
     def _raise_failure(self) -> None:
         failure, self._failure = self._failure, None
         if failure:
-            raise LatentwatchError(f"{len(self._waiting):,} records are not sent yet: {failure}")
+            raise LatentwatchError(f"{len(self._pending):,} records are not sent yet: {failure}")
 
     def _start(self) -> None:
-        if self._waiting and not self._sending:
+        if self._pending and not self._sending:
             self._sending = True
             threading.Thread(target=self._drain).start()  # no daemon: an exit waits for it
 
     def _drain(self) -> None:
         while True:
-            records = self._waiting[:MOST_AT_ONCE]
+            records = self._pending[:MAX_BATCH]
             try:
                 for index, reason in self._send(records).items():
                     log.warning("A record was rejected (%s): %.200r", reason, records[index])
             except Exception as error:
-                log.error("%d records could not be sent: %s", len(self._waiting), error)
+                log.error("%d records could not be sent: %s", len(self._pending), error)
                 self._failure, records = error, []
             with self._changed:
-                del self._waiting[: len(records)]
-                self._sending = bool(records and self._waiting)
+                del self._pending[: len(records)]
+                self._sending = bool(records and self._pending)
                 self._changed.notify_all()
                 if not self._sending:
                     return

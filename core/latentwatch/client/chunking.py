@@ -1,4 +1,4 @@
-"""Cut a sender's records into chunks that each fit one request."""
+"""Split records into chunks that each fit in one request."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,8 +26,8 @@ def chunks(
         records = [records]
     if isinstance(records, Sequence) and all(isinstance(x, Mapping) for x in records):
         widest = max(map(len, records), default=1)
-        most = max(1, min(JSON_RECORDS, JSON_VALUES // max(widest, 1)))
-        parts = (list(records[start : start + most]) for start in range(0, len(records), most))
+        limit = max(1, min(JSON_RECORDS, JSON_VALUES // max(widest, 1)))
+        parts = (list(records[start : start + limit]) for start in range(0, len(records), limit))
         if not as_batches:
             yield from map(as_json, parts)
             return
@@ -44,14 +44,14 @@ def chunks(
 
 
 def as_json(content: object) -> bytes:
-    quick = msgspec.json.encode(content, enc_hook=_plain)
-    if b"null" not in quick:
-        return quick
-    # msgspec writes infinity as null, but it must be flagged and not go missing.
-    return json.dumps(content, separators=(",", ":"), default=_plain).encode()
+    encoded = msgspec.json.encode(content, enc_hook=_to_builtin)
+    if b"null" not in encoded:
+        return encoded
+    # msgspec writes infinity as null, which would be imputed instead of flagged.
+    return json.dumps(content, separators=(",", ":"), default=_to_builtin).encode()
 
 
-def _plain(value: Any) -> object:
+def _to_builtin(value: Any) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "isoformat"):

@@ -29,16 +29,30 @@ Missing = dict[int, list[str]]
 
 @dataclass
 class Sent:
+    """The result of `Client.send`.
+
+    Example:
+        for index, reason in client.send(records).rejected.items():
+            print(records[index], reason)
+    """
+
     accepted: int = 0
     rejected: dict[int, str] = field(default_factory=dict)  # the record's index -> the reason
     missing: Missing = field(default_factory=dict)  # -> the sensors that will be estimated
 
 
 class Client:
-    """A request that fails in passing is retried for `patience` seconds, and stores nothing twice.
+    """A client for a running service.
 
-    For a service on this machine, the admin token and the private Redis are found in its data
-    folder. With `redis_url`, records go straight to Redis.
+    Transient failures are retried for `patience` seconds, and no record is stored twice. For a
+    service on this machine, the admin token and the private Redis are found in its data folder.
+    With `redis_url`, records go straight to Redis.
+
+    Example:
+        with Client("http://127.0.0.1:8000") as client:
+            client.send("today.csv")
+            for event in client.events(follow=True):
+                print(event["asset"], event["score"])
     """
 
     def __init__(
@@ -122,13 +136,13 @@ class Client:
 
         With `follow`, go on waiting for new ones.
         """
-        return self._entries("/v1/anomalies", last, follow)
+        return self._read_stream("/v1/anomalies", last, follow)
 
     def incidents(self, *, last: int | None = None, follow: bool = False) -> Iterator[Json]:
-        return self._entries("/v1/incidents", last, follow)
+        return self._read_stream("/v1/incidents", last, follow)
 
     def dead_letters(self, *, last: int | None = None) -> Iterator[Json]:
-        return self._entries("/v1/dead-letters", last, follow=False)
+        return self._read_stream("/v1/dead-letters", last, follow=False)
 
     def resend_dead_letters(self) -> Json:
         return self._transport.request("POST", "/v1/admin/dead-letters/resend")
@@ -152,7 +166,7 @@ class Client:
     def set_threshold(
         self, threshold: float | None = None, *, false_alarm_rate: float | None = None
     ) -> float:
-        """Give a number or a rate. Returns the threshold that is now in force."""
+        """Set the threshold, directly or by false-alarm rate. Returns the new threshold."""
         change = {"threshold": threshold, "false_alarm_rate": false_alarm_rate}
         reply = self._transport.request("PUT", "/v1/admin/threshold", as_json(change))
         return float(reply["threshold"])
@@ -167,7 +181,7 @@ class Client:
         return self._transport.request("GET", "/v1/admin/models")
 
     def upload(self, model: bytes | None) -> Json:
-        """Put the content of a model file in shadow; or with None, drop the shadow."""
+        """Upload a model file's content as the shadow model. None removes the shadow."""
         method = "DELETE" if model is None else "PUT"
         return self._transport.request(method, "/v1/admin/models/shadow", model)
 
@@ -181,7 +195,7 @@ class Client:
         return self._transport.response("GET", path, None, query).content
 
     def _activate(self, verb: str, role: str) -> Json:
-        """The model is named, so that a retry cannot go one step further."""
+        """Activate the model in `role`. The request names its id, so a retry is idempotent."""
         wanted = self.models()[role]
         return self._transport.request(
             "POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""}
@@ -211,7 +225,7 @@ class Client:
             )
         return self._redis_transport
 
-    def _entries(self, path: str, last: int | None, follow: bool) -> Iterator[Json]:
+    def _read_stream(self, path: str, last: int | None, follow: bool) -> Iterator[Json]:
         if last is not None and not 0 <= last <= PAGE:
             raise LatentwatchError(f"last must be from 0 to {PAGE}; leave it out to read all")
         query = {"after": "0-0", "limit": PAGE} if last is None else {"limit": max(last, 1)}
@@ -219,7 +233,7 @@ class Client:
         if last == 0:
             page["entries"] = []
 
-        def onward(page: Json) -> Iterator[Json]:
+        def paginate(page: Json) -> Iterator[Json]:
             while True:
                 yield from page["entries"]
                 if len(page["entries"]) < PAGE:
@@ -230,4 +244,4 @@ class Client:
                     "GET", path, query={"after": page["next"], "limit": PAGE}
                 )
 
-        return onward(page)
+        return paginate(page)

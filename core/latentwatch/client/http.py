@@ -64,11 +64,11 @@ class HttpTransport:
         try:
             response = self._http.send(request)
         except httpx.TransportError as error:
-            # One that has never answered is more likely wrong than restarting.
-            is_wrong = not self._reached and not isinstance(
+            # If the service has never answered, a wrong URL is more likely than a restart.
+            is_permanent = not self._reached and not isinstance(
                 error, httpx.ReadError | httpx.ReadTimeout
             )
-            raise (LatentwatchError if is_wrong else TransientError)(
+            raise (LatentwatchError if is_permanent else TransientError)(
                 f"cannot reach the service at {self._http.base_url} ({error}); "
                 "start it with `latentwatch serve`, or check its URL"
             ) from None

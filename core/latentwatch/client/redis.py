@@ -1,4 +1,4 @@
-"""What `Client` does straight on Redis: write blocks, and read through a consumer group."""
+"""The Redis side of `Client`: append records, and read through a consumer group."""
 
 import secrets
 import time
@@ -33,7 +33,7 @@ class RedisTransport:
             self._redis = self._clients[0]
             self._redis.exists(self.keys.state)
         except REDIS_ERRORS as error:
-            raise LatentwatchError(self._trouble(error)) from None
+            raise LatentwatchError(self._error_message(error)) from None
         self._append = self._redis.register_script(source("latentwatch.streams", "append"))
         self._partitions = 1
 
@@ -50,11 +50,11 @@ class RedisTransport:
         return msgspec.json.decode(columns, type=Columns)
 
     def append(self, batch: Batch, columns: Columns) -> None:
-        once = Idempotency(secrets.token_bytes(16), "direct")
+        idempotency = Idempotency(secrets.token_bytes(16), "direct")
 
         def attempt() -> None:
             call = append_call(
-                batch, columns.sensors, self.keys, self._partitions, MAX_BACKLOG, once
+                batch, columns.sensors, self.keys, self._partitions, MAX_BACKLOG, idempotency
             )
             receipt = read_reply(self._append(*call), Receipt)
             if receipt.outcome == "repartitioned":
@@ -68,7 +68,7 @@ class RedisTransport:
     def consume(
         self, stream: str, group: str, consumer: str, follow: bool
     ) -> Iterator[dict[str, Any]]:
-        after, claimed_at = "0", 0.0  # first, what this consumer was given and did not finish
+        after, claimed_at = "0", 0.0  # start with this consumer's unacknowledged entries
 
         def read() -> list[Any]:
             nonlocal after, claimed_at
@@ -101,9 +101,9 @@ class RedisTransport:
             try:
                 return step()
             except REDIS_ERRORS as error:
-                raise TransientError(self._trouble(error)) from None
+                raise TransientError(self._error_message(error)) from None
 
         return retry(attempt, self._patience)
 
-    def _trouble(self, error: Exception) -> str:
+    def _error_message(self, error: Exception) -> str:
         return f"cannot use Redis at {address(self._url)}: {error}"

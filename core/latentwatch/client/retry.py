@@ -1,4 +1,4 @@
-"""Try again while a failure may pass."""
+"""Retry transient failures, with exponential backoff and jitter."""
 
 import random
 import time

@@ -1,4 +1,4 @@
-"""Run a session on buffers that stay on its device, in a few fixed sizes.
+"""Run a session with I/O binding, on preallocated device buffers of a few fixed sizes.
 
 A GPU allocates and plans anew for each shape, so batches are padded. Only the outputs that are
 asked for are copied back.
@@ -16,7 +16,7 @@ import onnxruntime
 from latentwatch.batch import Floats
 
 SIZES = (256, 2048, 16_384, 65_536)  # rows
-MOST_VALUES = 2**23
+MAX_VALUES = 2**23
 
 Run = Callable[[Sequence[str], Floats], list[Any]]
 
@@ -24,30 +24,30 @@ Run = Callable[[Sequence[str], Floats], list[Any]]
 class BoundSession:
     def __init__(self, session: onnxruntime.InferenceSession, device: str, centre: Floats) -> None:
         self._session, self._device, self._centre = session, device, centre
-        self.sizes = [rows for rows in SIZES if rows * len(centre) <= MOST_VALUES] or [SIZES[0]]
+        self.sizes = [rows for rows in SIZES if rows * len(centre) <= MAX_VALUES] or [SIZES[0]]
         self._buffers = cache(self._allocate)
-        self._in_turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def run(self, outputs: Sequence[str], inputs: Floats) -> list[Any]:
         size = next(rows for rows in self.sizes if rows >= len(inputs))
-        with self._in_turn:
+        with self._lock:
             staging, binding, buffers = self._buffers(size)
             staging[: len(inputs)] = inputs  # the padding keeps earlier rows, which are harmless
             buffers["values"].update_inplace(staging)
             self._session.run_with_iobinding(binding)
             return [buffers[name].numpy()[: len(inputs)].copy() for name in outputs]
 
-    def fewest_rows_to_win(self, other: Run, outputs: Sequence[str]) -> int:
+    def break_even_rows(self, other: Run, outputs: Sequence[str]) -> int:
         """The smallest batch that this runs faster than `other`. It also warms up every size."""
         padded_from = 0
-        winning = None
+        break_even = None
         for size in self.sizes:
             batch = np.tile(self._centre, (size, 1))
             own, others = (_seconds(run, outputs, batch) for run in (self.run, other))
             even = max(padded_from, int(size * own / others))  # the other's time grows with rows
-            winning = even if winning is None and even < size else winning
+            break_even = even if break_even is None and even < size else break_even
             padded_from = size
-        return padded_from + 1 if winning is None else winning
+        return padded_from + 1 if break_even is None else break_even
 
     def _allocate(self, size: int) -> tuple[Floats, Any, dict[str, Any]]:
         staging, binding = np.tile(self._centre, (size, 1)), self._session.io_binding()

@@ -1,4 +1,4 @@
-"""Run the ONNX graph: all that can be said of a record without its asset's history."""
+"""Run the ONNX graph: the stateless part of scoring."""
 
 import os
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _CORES = os.cpu_count()
 
 class Graph:
     def __init__(self, runtime: Runtime, manifest: Manifest) -> None:
-        self._session = runtime.spare or runtime.session
+        self._session = runtime.cpu_session or runtime.session
         self.centre, self.scale = np.array(manifest.centre), np.array(manifest.scale)
         width = len(self.centre)
         self._part = max(1, _CPU_VALUES // width)
@@ -36,8 +36,8 @@ class Graph:
         self._bound, self.gpu_from = None, 0  # rows
         if runtime.device == "cuda":
             self._bound = BoundSession(runtime.session, "cuda", self.centre)
-            if runtime.spare:
-                self.gpu_from = self._bound.fewest_rows_to_win(self._run_plainly, self.term_names)
+            if runtime.cpu_session:
+                self.gpu_from = self._bound.break_even_rows(self._run_unbound, self.term_names)
         sizes = self._bound.sizes if self._bound else (1, self._part)
         for rows in sizes:  # the first runs allocate
             self.terms(np.tile(self.centre, (rows, 1)))
@@ -46,13 +46,13 @@ class Graph:
         """A column for each of `term_names`, of which the reconstruction error is the first."""
         if gaps is None:
             return self._run(self.term_names, inputs)
-        # Hotelling's distance is least at the linear estimate, and the error at the network's.
+        # Linear imputation minimises Hotelling's distance; the network's minimises its own error.
         inputs = self._estimate(inputs)
         terms = self._run(self.term_names, inputs)
         rows = np.flatnonzero(gaps.any(axis=1))
         [errors] = self._run(self.term_names[:1], self._refine(inputs[rows], gaps[rows]))
         terms[0][rows] = np.minimum(terms[0][rows], errors)
-        # An estimate fits too well, so the sensors that are there stand in for those that are not.
+        # Imputed values fit too well, so scale the terms up by the share that is missing.
         share = 1 - gaps.mean(axis=1)
         return [term / np.maximum(share, 0.5) for term in terms]
 
@@ -76,7 +76,7 @@ class Graph:
         return readings
 
     def _run(self, outputs: Sequence[str], inputs: Floats) -> list[Floats]:
-        run, step, threads = self._run_plainly, self._part, _CORES
+        run, step, threads = self._run_unbound, self._part, _CORES
         if self._bound and len(inputs) >= self.gpu_from:
             run, step, threads = self._bound.run, self._bound.sizes[-1], 1
         if len(inputs) <= step:
@@ -89,6 +89,6 @@ class Graph:
                 results = list(pool.map(partial(run, outputs), parts))
         return [np.concatenate(columns, dtype=float) for columns in zip(*results, strict=True)]
 
-    def _run_plainly(self, outputs: Sequence[str], inputs: Floats) -> list[Any]:
+    def _run_unbound(self, outputs: Sequence[str], inputs: Floats) -> list[Any]:
         results: list[Any] = self._session.run(outputs, {"values": np.ascontiguousarray(inputs)})
         return results

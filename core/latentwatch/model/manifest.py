@@ -1,4 +1,4 @@
-"""What a model file says about itself. It is stored as JSON in the ONNX metadata."""
+"""The model's manifest, which is stored as JSON in the ONNX metadata."""
 
 import hashlib
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ LOWEST_RATE, HIGHEST_RATE = 1e-6, 0.5
 
 
 class SweepPoint(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How well one size tells the validation block from each faulty block."""
+    """The AUCs of one bottleneck size: validation rows against each kind of fault."""
 
     bottleneck: int
     auc: float  # every column permuted
@@ -31,7 +31,7 @@ class Calibration(msgspec.Struct, frozen=True):
 
     rates: tuple[float, ...]  # ascending
     thresholds: tuple[float, ...]
-    independent_samples: float  # that the held-out scores were worth
+    independent_samples: float  # the effective sample size of the held-out scores
 
     def threshold(self, rate: float) -> float:
         check_rate(rate)
@@ -43,12 +43,12 @@ class AssetBaseline(msgspec.Struct, frozen=True):
 
     records: int
     level: tuple[float, ...]  # of the whole fleet
-    reach: tuple[float, ...]  # how far from there one reading can pull a baseline
-    shrink: tuple[float, ...]  # what is kept of the distance from the level, with no baseline yet
+    reach: tuple[float, ...]  # readings are clipped to this distance from `level`
+    shrink: tuple[float, ...]  # scales deviations from `level` until there is a baseline
 
 
 class Drift(msgspec.Struct, frozen=True):
-    """Along the directions in which sensors drift, their recent median is taken off."""
+    """Detrending: subtract a trailing median along the directions in which sensors drift."""
 
     sensors: tuple[str, ...]
     bucket: int  # records; the baseline is the median of the last few buckets' means
@@ -56,18 +56,18 @@ class Drift(msgspec.Struct, frozen=True):
     level: tuple[float, ...]
     spread: tuple[float, ...]
     directions: tuple[tuple[float, ...], ...]  # orthonormal, in units of `spread`
-    shrink: tuple[float, ...]  # by direction: what is kept of a distance, with no baseline yet
-    weight: float = 1.0  # what is kept of a distance from the baseline
+    shrink: tuple[float, ...]  # by direction: scales deviations until there is a baseline
+    weight: float = 1.0  # scales deviations from the baseline
 
 
 class Conditioning(msgspec.Struct, frozen=True, kw_only=True):
-    """What an asset's earlier records take off a record before the network sees it."""
+    """The preprocessing that depends on an asset's earlier records."""
 
     counters: tuple[str, ...] = ()
     asset_baseline: AssetBaseline | None = None
     drift: Drift | None = None
     fleet: bool = False  # trained on several assets, so a record that names none has no history
-    period: float | None = None  # seconds from one record of an asset to the next, usually
+    period: float | None = None  # the median interval between an asset's records, in seconds
     max_gap: float | None = None  # seconds; after a longer silence, the last records are stale
 
 
@@ -96,7 +96,7 @@ class Manifest(Columns, frozen=True, kw_only=True):
     context: dict[str, tuple[float, float]]  # inputs that are never blamed, with their ranges
     residual_scale: tuple[float, ...]  # each sensor's usual residual, in scaled units
     usual_range: tuple[tuple[float, float], ...]  # that held 99% of each input in training
-    stuck_looks: tuple[int, ...]  # equal looks in a row at which a sensor is stuck; 0: never
+    stuck_looks: tuple[int, ...]  # consecutive equal samples that mean "stuck"; 0: never
     whitening: bytes  # float32 (sensors, sensors), from scaled units; empty for images
     threshold: float
     false_alarm_rate: float
@@ -136,7 +136,7 @@ def check_rate(rate: float) -> None:
 
 
 def seal(content: bytes) -> bytes:
-    """Write the checksum of a model file over the blank that it holds for it."""
+    """Replace the placeholder in a model file with the file's checksum."""
     return content.replace(BLANK_CHECKSUM.encode(), hashlib.sha256(content).hexdigest().encode())
 
 

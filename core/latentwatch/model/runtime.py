@@ -1,4 +1,4 @@
-"""Open a model on ONNX Runtime, on the device that was asked for and never quietly on another."""
+"""Open a model in ONNX Runtime on the requested device, with no silent fallback."""
 
 import contextlib
 import ctypes
@@ -33,7 +33,7 @@ class Runtime:
     session: onnxruntime.InferenceSession
     device: Literal["cuda", "cpu"]
     reason: str  # why this device
-    spare: onnxruntime.InferenceSession | None = None  # on the CPU, for batches too small to pay
+    cpu_session: onnxruntime.InferenceSession | None = None  # for small batches
 
 
 class _NoCudaError(Exception):
@@ -53,12 +53,14 @@ def open_cpu(content: bytes) -> Runtime:
 
 
 def move(runtime: Runtime, content: bytes, device: DeviceChoice) -> Runtime:
-    """Take a model that is known to open on the CPU to the chosen device."""
+    """Move a model that has opened on the CPU to the chosen device."""
     if device == "cpu":
         return runtime
     try:
-        spare = runtime.session if device == "auto" else None
-        return Runtime(_open_cuda(content), "cuda", "its provider loaded, with TF32 off", spare)
+        cpu_session = runtime.session if device == "auto" else None
+        return Runtime(
+            _open_cuda(content), "cuda", "its provider loaded, with TF32 off", cpu_session
+        )
     except _NoCudaError as cause:
         if device == "cuda":
             raise LatentwatchError(f"CUDA cannot be used: {cause}; or use --device cpu") from None
@@ -70,7 +72,7 @@ def _open_cuda(content: bytes) -> onnxruntime.InferenceSession:
         raise _NoCudaError("this ONNX Runtime was built without it; install onnxruntime-gpu alone")
     if not _loads(_DRIVER):
         raise _NoCudaError(f"{_DRIVER} was not found; install the NVIDIA driver")
-    with contextlib.redirect_stdout(io.StringIO()):  # it prints what it misses
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints the missing libraries
         onnxruntime.preload_dlls()
     if missing := [library for library in _LIBRARIES if not _loads(library)]:
         raise _NoCudaError(f"{', '.join(missing)} not found; install latentwatch's `cuda` extra")
@@ -86,7 +88,7 @@ def _open_cuda(content: bytes) -> onnxruntime.InferenceSession:
 
 def _session(content: bytes, providers: list[object]) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1  # no pool to spin; large inputs are shared out by rows
+    options.intra_op_num_threads = 1  # no busy-waiting pool; `Graph` splits large inputs
     options.log_severity_level = 4  # errors arrive as exceptions
     return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
 

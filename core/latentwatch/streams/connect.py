@@ -20,12 +20,12 @@ def make_clients(url: str, library: Any) -> list[Any]:
     """The client, then any others to close with it. `library` is `redis` or `redis.asyncio`."""
     try:
         return _make_clients(url, library)
-    except (ValueError, TypeError):  # whose text may quote the password
+    except (ValueError, TypeError):  # their message may contain the password
         raise LatentwatchError(f"the Redis URL cannot be read; {_URL_FORMS}") from None
 
 
 def address(url: str) -> str:
-    """Where Redis is, without the password."""
+    """The URL's host, port and path, without the credentials."""
     return url.partition("://")[2].rpartition("@")[2].partition("?")[0]
 
 

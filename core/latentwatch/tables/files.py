@@ -28,14 +28,14 @@ def files_at(path: Path) -> list[Path]:
 
 
 def parquet_pieces(table: pl.LazyFrame, rows: int) -> Iterator[pl.DataFrame]:
-    """Each read decodes whole row groups, so reads are long, and are cut again for scoring."""
+    """Yield a Parquet table in pieces. Reads are long, because each decodes whole row groups."""
     step = max(1, PIECE_CELLS // len(table.collect_schema()))
     for start in range(0, rows, PIECES_IN_A_READ * step):
         yield from table.slice(start, PIECES_IN_A_READ * step).collect().iter_slices(step)
 
 
 def _sheet_as_text(source: IO[bytes], notices: Notices) -> IO[bytes]:
-    """A workbook's largest sheet, so that it is searched for its table like any text."""
+    """Convert a workbook's largest sheet to CSV, so that the text reader can find its table."""
     import python_calamine
 
     try:
@@ -44,7 +44,7 @@ def _sheet_as_text(source: IO[bytes], notices: Notices) -> IO[bytes]:
             book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names
         ]
     except python_calamine.CalamineError as error:
-        raise LatentwatchError(f"it is no workbook ({error}); give xlsx, or unpack it") from None
+        raise LatentwatchError(f"it is not a workbook ({error}); give xlsx, or unpack it") from None
     sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)
     if len(sheets) > 1:
         notices.decisions.append(f"Read the sheet {sheet.name!r}, the largest of {len(sheets)}.")
@@ -57,7 +57,7 @@ def _sheet_as_text(source: IO[bytes], notices: Notices) -> IO[bytes]:
 
 
 def text_of(source: IO[bytes], magic: bytes, notices: Notices) -> IO[bytes]:
-    """The kind of a file is told by its first four bytes, whatever its name."""
+    """Open a workbook, gzip or plain file as text. Its magic bytes decide, not its name."""
     source.seek(0)
     if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         return _sheet_as_text(source, notices)

@@ -11,24 +11,24 @@ from latentwatch.tables.notices import Notices
 from latentwatch.tables.time_column import time_column
 
 MAX_TAGS = 5000
-HOLD = 3  # a reading stands for this many of its tag's usual intervals
-DENSE = 0.8  # with this share of the cells filled, the tags share their times, and need no grid
+HOLD_INTERVALS = 3  # a reading is forward-filled for this many of its tag's median intervals
+DENSE = 0.8  # with this share of the cells filled, no resampling is needed
 
 _TAG = re.compile(
     r"(?i)_?(tag|pid|sensor|signal|variable|metric|parameter|channel|point|item|field|name)"
     r"[_ ]?(name|id)?"
 )
-_ASIDE = re.compile(r"(?i)quality|status|flag|id$|index|^column_")
+_METADATA = re.compile(r"(?i)quality|status|flag|id$|index|^column_")
 _VALUE = re.compile(r"(?i)_?(value|val|reading|measurement)")
 
 
 def long_columns(table: pl.DataFrame, known: list[str]) -> tuple[str, str] | None:
-    """The tag's column and the value's, if no column but the `known` could hold other readings."""
+    """The tag and value columns of a long table. None if other columns hold readings too."""
     tag, value = (next(filter(name.fullmatch, table.columns), None) for name in (_TAG, _VALUE))
     if not (tag and value):
         return None
     known = [*known, tag, value, time_column(table) or table.columns[0]]
-    others = (x for x in table.head(200) if x.name not in known and not _ASIDE.search(x.name))
+    others = (x for x in table.head(200) if x.name not in known and not _METADATA.search(x.name))
     return (
         None if any(as_numbers(column)[0].is_finite().any() for column in others) else (tag, value)
     )
@@ -37,7 +37,7 @@ def long_columns(table: pl.DataFrame, known: list[str]) -> tuple[str, str] | Non
 def pivot(
     table: pl.DataFrame, tag: str, value: str, time: str, keys: list[str], notices: Notices
 ) -> pl.DataFrame:
-    """`keys` are the columns, such as the asset, that keep rows apart."""
+    """Pivot to one column per tag. `keys` are the other index columns, such as the asset."""
     times = as_times(table[time])
     if times is None:
         raise LatentwatchError(f"it is a long table, but the times in {time!r} cannot be read")
@@ -69,15 +69,15 @@ def pivot(
     notices.add("readings that a later one at the same grid time replaces", len(rows) - len(cells))
     wide = cells.pivot("_tag", index=["_at", *keys], values="_value")
 
-    def held(name: str) -> pl.Expr:
+    def forward_filled(name: str) -> pl.Expr:
         last, since = (
             pl.col(name).forward_fill(),
             at - pl.when(pl.col(name).is_not_null()).then(at).forward_fill(),
         )
-        kept = pl.when(since <= HOLD * max(usual.get(name, 0), step)).then(last)
+        kept = pl.when(since <= HOLD_INTERVALS * max(usual.get(name, 0), step)).then(last)
         return kept.over(keys) if keys else kept
 
-    wide = wide.with_columns(map(held, tags)) if step else wide
+    wide = wide.with_columns(map(forward_filled, tags)) if step else wide
     notices.decisions.append(
         f"Turned {len(table):,} rows of {tag!r} and {value!r} "
         f"into {len(wide):,} rows of {len(tags)} sensors."

@@ -1,4 +1,4 @@
-"""How files were read, and a count of all that was passed over."""
+"""Notices about how files were read, and counts of what was skipped."""
 
 import logging
 import reprlib

@@ -1,4 +1,4 @@
-"""Decide what each column of a table is, and say why."""
+"""Infer the role of each column of a table, with the reason."""
 
 import re
 import reprlib
@@ -23,13 +23,13 @@ _LABEL_NAME = re.compile(
     re.IGNORECASE,
 )
 _IDENTIFIER = re.compile(r"([a-z]I[dD]|[_ ](id|Id|ID))$")
-_MOSTLY = 0.95
-_FEWEST_TO_COUNT = 20  # rows; fewer steps of one may well be readings
+_MIN_EQUAL_STEPS = 0.95
+_MIN_INDEX_ROWS = 20  # a shorter column with equal steps may be a sensor
 
 
 @dataclass(frozen=True)
 class Sensor:
-    """A column's finite readings."""
+    """Statistics of a column's finite readings."""
 
     count: int
     min: float
@@ -39,16 +39,16 @@ class Sensor:
 
 
 @dataclass(frozen=True)
-class Survey:
+class TableProfile:
     rows: int
     columns: Columns
     label_column: str | None
     sensors: dict[str, Sensor]
     skipped: dict[str, str]  # name -> why it is not a sensor
-    guessed: tuple[str, ...]  # the skipped columns that have no role, and that nobody asked to skip
+    guessed: tuple[str, ...]  # the columns that were skipped by inference, not by request
 
 
-def survey(
+def profile_table(
     table: pl.DataFrame,
     *,
     time_column: str | None = None,
@@ -58,7 +58,7 @@ def survey(
     ignore: Sequence[str] = (),
     missing_values: Sequence[float] = (),
     keep: Sequence[str] = (),
-) -> Survey:
+) -> TableProfile:
     if table.columns[:6] == [
         "time",
         "asset",
@@ -78,7 +78,7 @@ def survey(
     named |= {name: role for name, role in roles.items() if name is not None}
     sensors, guessed = {}, {}
     for column in (column for column in free if column.name not in named):
-        found = _examine(column, missing_values, column.name in keep)
+        found = _profile_column(column, missing_values, column.name in keep)
         if isinstance(found, Sensor):
             sensors[column.name] = found
         else:
@@ -92,11 +92,11 @@ def survey(
             t for t in dict.fromkeys(tag_columns) if t not in ("asset", "time", "id")
         ),
     )
-    return Survey(len(table), columns, label_column, sensors, named | guessed, tuple(guessed))
+    return TableProfile(len(table), columns, label_column, sensors, named | guessed, tuple(guessed))
 
 
-def _examine(column: pl.Series, missing_values: Sequence[float], kept: bool) -> Sensor | str:
-    """The column as a sensor, or the reason why it is none."""
+def _profile_column(column: pl.Series, missing_values: Sequence[float], kept: bool) -> Sensor | str:
+    """The column's statistics, or the reason why it is not a sensor."""
     if fold(column.name) in ("id", "asset", "time"):
         return f"the record's {fold(column.name)}"
     if column.dtype.is_temporal():
@@ -121,7 +121,7 @@ def _examine(column: pl.Series, missing_values: Sequence[float], kept: bool) -> 
         return "looks like a label; with --label-column, the rows it marks stay out of training"
     if _IDENTIFIER.search(column.name) and _are_whole(finite):
         return "looks like an identifier; name it with --asset-column or --tag-column to keep it"
-    if len(finite) >= _FEWEST_TO_COUNT and _counts_rows(finite):
+    if len(finite) >= _MIN_INDEX_ROWS and _is_row_index(finite):
         return "counts the rows"
     if len(column.name) > MAX_NAME_LENGTH:
         return f"its name is over {MAX_NAME_LENGTH} characters long"
@@ -132,12 +132,12 @@ def _are_whole(values: Floats) -> bool:
     return bool(np.all(values == values.round()))
 
 
-def _counts_rows(values: Floats) -> bool:
-    """Whether it nearly always rises by one step, allowing for fresh starts and dropped rows."""
+def _is_row_index(values: Floats) -> bool:
+    """Whether the values rise by a constant whole step, apart from restarts and dropped rows."""
     steps = np.diff(values)
     step = np.median(steps)
     return bool(
         step > 0
         and step.is_integer()
-        and np.mean(np.isclose(steps, step, rtol=1e-6, atol=0)) >= _MOSTLY
+        and np.mean(np.isclose(steps, step, rtol=1e-6, atol=0)) >= _MIN_EQUAL_STEPS
     )

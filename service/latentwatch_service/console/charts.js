@@ -6,8 +6,8 @@ const linear = (low, high, from, to) => (value) => from + ((value - low) / (high
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
 function logarithmic([low, high], from, to) {
-  const place = linear(low, high, from, to);
-  return (value) => place(clamp(Math.log10(value), low, high));
+  const scale = linear(low, high, from, to);
+  return (value) => scale(clamp(Math.log10(value), low, high));
 }
 
 function decades([low, high]) {
@@ -16,7 +16,7 @@ function decades([low, high]) {
   return ticks;
 }
 
-// The powers of ten to draw between: the threshold is inside, and no broken reading stretches them.
+// The axis range, in powers of ten. It includes the threshold and ignores extreme scores.
 export function extent(values, threshold) {
   const middle = Math.log10(threshold || values[0] || 1);
   const powers = values.map((value) => clamp(Math.log10(value), middle - 5, middle + 5));
@@ -30,12 +30,12 @@ export function drawScores(chart, series, threshold) {
   const [first, last] = [Math.min(...times), Math.max(...times)];
   const range = extent(points.map(([, score]) => score), threshold);
   const x = linear(Math.min(first, last - 1), last, LEFT, width - RIGHT), y = logarithmic(range, height - BOTTOM, TOP);
-  const across = (value, style) => svg("line", { class: style, x1: LEFT, x2: width - RIGHT, y1: y(value), y2: y(value) });
-  const clock = (time, anchor) =>
+  const horizontalLine = (value, style) => svg("line", { class: style, x1: LEFT, x2: width - RIGHT, y1: y(value), y2: y(value) });
+  const timeLabel = (time, anchor) =>
     svg("text", { x: x(time), y: height - 4, "text-anchor": anchor }, new Date(time * 1000).toLocaleTimeString());
   chart.replaceChildren(
     ...decades(range).flatMap((tick) => [
-      across(tick, "grid"),
+      horizontalLine(tick, "grid"),
       svg("text", { x: LEFT - 6, y: y(tick) + 4, "text-anchor": "end" }, number(tick)),
     ]),
     ...series.flatMap(({ points, hue }) => {
@@ -46,10 +46,10 @@ export function drawScores(chart, series, threshold) {
         svg("circle", { class: `hue-${hue}`, cx, cy, r: 4, fill: "currentColor" }),
       ];
     }),
-    across(threshold, "limit"),
+    horizontalLine(threshold, "limit"),
     svg("text", { x: LEFT + 4, y: y(threshold) - 5 }, `threshold ${number(threshold)}`),
-    ...(last > first + 1 ? [clock(first, "start")] : []),
-    ...(times.length ? [clock(last, "end")] : []),
+    ...(last > first + 1 ? [timeLabel(first, "start")] : []),
+    ...(times.length ? [timeLabel(last, "end")] : []),
   );
 }
 
@@ -57,10 +57,10 @@ export function drawHistogram(chart, { histogram, bin_ratio: ratio }, range, thr
   const { clientWidth: width, clientHeight: height } = chart;
   const rows = [-0.3, Math.log10(Math.max(10, ...histogram.map(([, records]) => records)))];
   const x = logarithmic(range, LEFT, width - RIGHT), y = logarithmic(rows, height - BOTTOM, TOP);
-  const upright = (value, style) => svg("line", { class: style, x1: x(value), x2: x(value), y1: TOP, y2: height - BOTTOM });
+  const verticalLine = (value, style) => svg("line", { class: style, x1: x(value), x2: x(value), y1: TOP, y2: height - BOTTOM });
   chart.replaceChildren(
     ...decades(range).flatMap((tick) => [
-      upright(tick, "grid"),
+      verticalLine(tick, "grid"),
       svg("text", { x: x(tick), y: height - 4, "text-anchor": "middle" }, number(tick)),
     ]),
     ...decades(rows).map((tick) => svg("text", { x: LEFT - 6, y: y(tick) + 4, "text-anchor": "end" }, number(tick))),
@@ -70,8 +70,8 @@ export function drawHistogram(chart, { histogram, bin_ratio: ratio }, range, thr
         x: x(edge), width: Math.max(x(edge * ratio) - x(edge), 1),
         y: y(records), height: height - BOTTOM - y(records),
       })),
-    upright(threshold, "limit"),
-    upright(draft, "draft"),
+    verticalLine(threshold, "limit"),
+    verticalLine(draft, "draft"),
   );
 }
 

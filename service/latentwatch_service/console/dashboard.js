@@ -2,8 +2,8 @@ import { drawHistogram, drawScores, extent, scoreAt } from "./charts.js";
 import { assetName, byId, count, html, note, number, show, table } from "./elements.js";
 
 const REFRESH_MS = 2000, HUES = 6;
-let status, live, range, earlier;
-let draft = null; // a threshold that is being tried, and has not been applied
+let status, live, range, previous;
+let draft = null; // the previewed threshold, not yet applied
 
 function askToken(question) {
   const dialog = byId("token-dialog");
@@ -27,15 +27,15 @@ async function request(path, options = {}) {
   }
 }
 
-function complain(text) {
+function showError(text) {
   byId("problem").hidden = !text;
   byId("problem").textContent = text ?? "";
 }
 
-function showFigures() {
+function showStatistics() {
   const now = { detector: status.detector, at: performance.now() / 1000, scored: status.records_scored };
-  const rate = earlier?.detector === now.detector ? (now.scored - earlier.scored) / (now.at - earlier.at) : null;
-  earlier = now;
+  const rate = previous?.detector === now.detector ? (now.scored - previous.scored) / (now.at - previous.at) : null;
+  previous = now;
   const figures = {
     "Open incidents": count(status.open_incidents),
     "Records a second": rate === null ? "…" : count(Math.max(rate, 0)),
@@ -66,7 +66,7 @@ function duration(seconds) {
   return `${count(seconds / length)} ${unit}`;
 }
 
-function incidentRow(incident, unfolded) {
+function incidentRow(incident, expanded) {
   const { kind, sensors, top_sensors: top, started, peak } = incident;
   const what = kind === "anomaly" ? top[0].name : kind === "silent" ? "silent" : `${sensors.length > 3 ? `${sensors.length} sensors` : sensors.join(", ")} ${kind}`;
   const facts = [
@@ -78,7 +78,7 @@ function incidentRow(incident, unfolded) {
   const rows = top.filter(({ share }) => share >= 0.01).map((one) => [
     one.name, number(one.value, 5), number(one.expected, 5), `${count(100 * one.share)}%`,
   ]);
-  return html("details", unfolded ? { open: "" } : {},
+  return html("details", expanded ? { open: "" } : {},
     html("summary", {}, html("b", {}, assetName(incident.asset)), `: ${what} `,
       html("span", { class: "faint" }, facts.filter(Boolean).join(", "))),
     rows.length ? table(["Sensor", "Value", "Expected", "Blame"], rows) : note(
@@ -103,9 +103,9 @@ function showDrift({ drift }) {
   show("drift", drift, () => {
     if (!drift) return [note("Too few records to say.")];
     const rows = drift.sensors.map((one) => [one.name, `${count(100 * one.outside)}%`, number(one.shift, 2)]);
-    const verdict = drift.drifted ? "Live records differ from training." : "Live records look like training.";
+    const summary = drift.drifted ? "Live records differ from training." : "Live records look like training.";
     return [
-      html("p", {}, `${verdict} The usual score is ${number(drift.score_ratio, 2)} times what it was.`),
+      html("p", {}, `${summary} The usual score is ${number(drift.score_ratio, 2)} times what it was.`),
       ...(rows.length ? [table(["Sensor", "Outside its range", "Shift, in spreads"], rows)] : []),
     ];
   });
@@ -120,45 +120,45 @@ async function refresh() {
     ["v1/live", "v1/incidents/open?limit=50", "v1/incidents?limit=100"].map((path) => request(path)));
   const closed = recent.entries.filter(({ state }) => state === "closed").reverse().slice(0, 10);
   live = view;
-  showFigures();
+  showStatistics();
   showScores();
   showThreshold();
   showDrift(status);
-  show("open", open, () => (open.length ? open.map((one, place) => incidentRow(one, place < 3)) : [note("None.")]));
+  show("open", open, () => (open.length ? open.map((one, index) => incidentRow(one, index < 3)) : [note("None.")]));
   show("closed", closed, () => (closed.length ? closed.map((one) => incidentRow(one, false)) : [note("None.")]));
   const most = [...live.assets.map(([asset, flags]) => [assetName(asset), flags]), ...live.tags];
   show("most", most, () =>
     [most.length ? table(["Asset or tag", "Flagged"], most.map(([name, flags]) => [name, count(flags)])) : note("None.")]);
-  complain(status.paused_by && `Scoring waits for consumer group "${status.paused_by}" to acknowledge its entries.`);
+  showError(status.paused_by && `Scoring waits for consumer group "${status.paused_by}" to acknowledge its entries.`);
 }
 
 async function keepRefreshing() {
   if (!document.hidden && !byId("token-dialog").open) {
-    await refresh().catch((error) => complain(`This view is out of date: ${error.message}`));
+    await refresh().catch((error) => showError(`This view is out of date: ${error.message}`));
   }
   setTimeout(keepRefreshing, REFRESH_MS);
 }
 
-function tryThreshold(value) {
+function previewThreshold(value) {
   draft = value;
   if (live) showThreshold();
 }
 
 const rounded = (value) => Number(value.toPrecision(3));
-const drag = (event) => event.buttons && range && tryThreshold(rounded(scoreAt(byId("histogram"), range, event.clientX)));
+const drag = (event) => event.buttons && range && previewThreshold(rounded(scoreAt(byId("histogram"), range, event.clientX)));
 byId("histogram").onpointerdown = byId("histogram").onpointermove = drag;
-byId("slider").oninput = ({ target }) => tryThreshold(rounded(10 ** target.value));
-byId("value").oninput = ({ target }) => target.validity.valid && tryThreshold(target.valueAsNumber);
-byId("cancel").onclick = () => tryThreshold(null);
+byId("slider").oninput = ({ target }) => previewThreshold(rounded(10 ** target.value));
+byId("value").oninput = ({ target }) => target.validity.valid && previewThreshold(target.valueAsNumber);
+byId("cancel").onclick = () => previewThreshold(null);
 byId("asset").onchange = window.onresize = () => live && showScores();
 byId("detector").onchange = () => (draft = null, refresh());
 byId("threshold-form").onsubmit = async (event) => {
   event.preventDefault();
   try {
     Object.assign(status, await request("v1/admin/threshold", { method: "PUT", body: JSON.stringify({ threshold: draft }) }));
-    tryThreshold(null);
+    previewThreshold(null);
   } catch (error) {
-    complain(`The threshold was not changed: ${error.message}`);
+    showError(`The threshold was not changed: ${error.message}`);
   }
 };
 keepRefreshing();

@@ -1,4 +1,4 @@
-// Elements are built from text nodes only, so nothing that a record holds can become markup.
+// Elements are built from text nodes only, so record content cannot inject markup.
 const SVG = "http://www.w3.org/2000/svg";
 
 function fill(element, attributes, children) {
@@ -24,7 +24,7 @@ export function table(headings, rows) {
   return html("table", {}, row("th", headings), ...rows.map((cells) => row("td", cells)));
 }
 
-// Left alone while its content is the same, so that focus and open rows survive a refresh.
+// Rebuild an element only when its content changes, so that focus and open rows survive a refresh.
 export function show(id, content, build) {
   const element = byId(id);
   const key = JSON.stringify(content);

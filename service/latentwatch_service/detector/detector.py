@@ -44,7 +44,7 @@ class Detector:
         self.active = LoadedSettings.of(Settings(model=model.id, given=model.id), model)
         self.replicas, self._given = [store.replica], model
         self.request_threads, self.worker_threads = Threads(), Threads()
-        self._device: DeviceChoice = "auto" if model.runtime.spare else model.runtime.device
+        self._device: DeviceChoice = "auto" if model.runtime.cpu_session else model.runtime.device
         self._lock = asyncio.Lock()  # or a slow reply could bring back older settings
 
     async def register(self, partitions: int | None) -> None:

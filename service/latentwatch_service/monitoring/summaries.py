@@ -1,4 +1,4 @@
-"""A summary of each second's scores, and what a run of them says: the live view, and drift."""
+"""Per-second score summaries, and the live view and drift report that are built from them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from latentwatch.model.model import Model
 from latentwatch.model.scores import Scores
 
 BINS_PER_DECADE = 40
-LOWEST, HIGHEST = 1e-9, 1e12  # scores beyond are counted at the edge
-LOOKS = 16  # rows of each batch that stand for it, beside the flagged ones
-MOST_LOOKS = 512  # in a second
-MOST_NAMES = 24  # assets or tags in one pulse
-FEWEST_LOOKS = 100  # to speak of drift
+MIN_SCORE, MAX_SCORE = 1e-9, 1e12  # scores beyond are counted at the edge
+MIN_BATCH_SAMPLES = 16  # rows sampled from each batch, besides the flagged ones
+MAX_SAMPLES = 512  # in a second
+MAX_NAMES = 24  # assets or tags in one summary
+MIN_DRIFT_SAMPLES = 100  # to report drift
 DRIFT_SHARE = 0.25  # of readings outside the range that held 99% of training
 DRIFT_FACTOR = 2.0  # of the median score
 
@@ -30,13 +30,13 @@ class ScoreSummary(msgspec.Struct):
     assets: dict[str, float]  # the highest score seen
     flagged_assets: dict[str, int]
     flagged_tags: dict[str, int]
-    looks: int
-    shifts: list[float]  # by sensor: the mean, in training's spreads from its centre
+    looks: int  # the number of sampled rows
+    shifts: list[float]  # by sensor: the mean reading, scaled as in training
     outside: list[float]  # by sensor: the share of readings outside their usual range
 
 
 class SummaryBuilder:
-    """Keeps what the next pulse needs, at a cost that does not grow with the traffic."""
+    """Accumulates the next summary from a bounded sample of the readings."""
 
     def __init__(self, model: Model) -> None:
         self.model, self._random = model, np.random.default_rng(0)
@@ -46,7 +46,7 @@ class SummaryBuilder:
         self._scores: list[Floats] = []
         self._inputs: list[Floats] = []
         self._highest: dict[str, float] = {}
-        self._assets, self._tags, self._looks = Counter[str](), Counter[str](), 0
+        self._assets, self._tags, self._sampled = Counter[str](), Counter[str](), 0
 
     def add(self, scores: Scores) -> None:
         flagged = scores.attribution.rows.tolist()
@@ -54,11 +54,11 @@ class SummaryBuilder:
             return
         self._scores.append(scores.score)
         rows, batch = list(flagged), scores.batch
-        if self._looks < MOST_LOOKS and scores.groups:
+        if self._sampled < MAX_SAMPLES and scores.groups:
             inputs = scores.groups[-1].inputs
-            count = max(LOOKS, min(len(inputs), (MOST_LOOKS - self._looks) // 2))
+            count = max(MIN_BATCH_SAMPLES, min(len(inputs), (MAX_SAMPLES - self._sampled) // 2))
             self._inputs.append(inputs[self._random.permutation(len(inputs))[:count]])
-            self._looks += len(self._inputs[-1])
+            self._sampled += len(self._inputs[-1])
             rows += self._random.permutation(len(batch))[:count].tolist()
         if not rows:
             return
@@ -76,43 +76,43 @@ class SummaryBuilder:
             return []
         scores, graph = np.concatenate(self._scores), self.model.graph
         scores = scores[~np.isnan(scores)]
-        first = round(np.log10(LOWEST) * BINS_PER_DECADE)
-        places = np.log10(scores.clip(LOWEST, HIGHEST)) * BINS_PER_DECADE - first
+        first = round(np.log10(MIN_SCORE) * BINS_PER_DECADE)
+        places = np.log10(scores.clip(MIN_SCORE, MAX_SCORE)) * BINS_PER_DECADE - first
         counts = np.bincount(places.astype(int))
         inputs = np.concatenate([*self._inputs, graph.centre[None]])  # never empty
         shifts = np.nan_to_num((inputs - graph.centre) / graph.scale).clip(-10, 10).mean(axis=0)
         low, high = np.array(self.model.manifest.usual_range).T
-        outside = ((inputs < low) | (inputs > high)).sum(axis=0) / max(self._looks, 1)
-        pulse = ScoreSummary(
+        outside = ((inputs < low) | (inputs > high)).sum(axis=0) / max(self._sampled, 1)
+        summary = ScoreSummary(
             model=self.model.id,
             time=now,
             records=len(scores),
             flagged=self._assets.total(),
             bins={place + first: int(counts[place]) for place in np.flatnonzero(counts).tolist()},
-            assets=dict(Counter(self._highest).most_common(MOST_NAMES)),
-            flagged_assets=dict(self._assets.most_common(MOST_NAMES)),
-            flagged_tags=dict(self._tags.most_common(MOST_NAMES)),
-            looks=self._looks,
+            assets=dict(Counter(self._highest).most_common(MAX_NAMES)),
+            flagged_assets=dict(self._assets.most_common(MAX_NAMES)),
+            flagged_tags=dict(self._tags.most_common(MAX_NAMES)),
+            looks=self._sampled,
             shifts=shifts.round(3).tolist(),
             outside=outside.round(3).tolist(),
         )
         self._start()
-        return [msgspec.json.encode(pulse)]
+        return [msgspec.json.encode(summary)]
 
 
 def read_summaries(bodies: Sequence[bytes], model: Model) -> list[ScoreSummary]:
-    pulses = (msgspec.json.decode(body, type=ScoreSummary) for body in bodies)
-    return [pulse for pulse in pulses if pulse.model == model.id]
+    summaries = (msgspec.json.decode(body, type=ScoreSummary) for body in bodies)
+    return [summary for summary in summaries if summary.model == model.id]
 
 
-def drift(pulses: Sequence[ScoreSummary], model: Model) -> dict[str, Any] | None:
-    """Live readings and scores against training. None until there are enough to say."""
-    looks = [pulse.looks for pulse in pulses]
-    if sum(looks) < FEWEST_LOOKS:
+def drift(summaries: Sequence[ScoreSummary], model: Model) -> dict[str, Any] | None:
+    """Compare live readings and scores with training. None until there are enough samples."""
+    looks = [summary.looks for summary in summaries]
+    if sum(looks) < MIN_DRIFT_SAMPLES:
         return None
-    shifts = np.average([pulse.shifts for pulse in pulses], 0, looks)
-    outside = np.average([pulse.outside for pulse in pulses], 0, looks)
-    edges, counts = np.array(_histogram(pulses)).T
+    shifts = np.average([summary.shifts for summary in summaries], 0, looks)
+    outside = np.average([summary.outside for summary in summaries], 0, looks)
+    edges, counts = np.array(_histogram(summaries)).T
     median = edges[np.searchsorted(counts.cumsum(), counts.sum() / 2)]
     ratio = float(median / model.manifest.median_score)
     drifted = [place for place in np.argsort(-outside).tolist() if outside[place] > DRIFT_SHARE]
@@ -126,27 +126,27 @@ def drift(pulses: Sequence[ScoreSummary], model: Model) -> dict[str, Any] | None
     }
 
 
-def live_view(pulses: Sequence[ScoreSummary]) -> dict[str, Any]:
+def live_view(summaries: Sequence[ScoreSummary]) -> dict[str, Any]:
     series: dict[str, list[tuple[float, float]]] = defaultdict(list)
     assets, tags = Counter[str](), Counter[str]()
-    for pulse in pulses:
-        assets.update(pulse.flagged_assets)
-        tags.update(pulse.flagged_tags)
-        for asset, score in pulse.assets.items():
-            series[asset].append((pulse.time, score))
+    for summary in summaries:
+        assets.update(summary.flagged_assets)
+        tags.update(summary.flagged_tags)
+        for asset, score in summary.assets.items():
+            series[asset].append((summary.time, score))
     shown = sorted(series, key=lambda asset: (-assets[asset], -len(series[asset]), asset))
     return {
-        "series": {asset: series[asset] for asset in shown[:MOST_NAMES]},
-        "histogram": _histogram(pulses),
+        "series": {asset: series[asset] for asset in shown[:MAX_NAMES]},
+        "histogram": _histogram(summaries),
         "bin_ratio": 10 ** (1 / BINS_PER_DECADE),
         "assets": assets.most_common(8),
         "tags": tags.most_common(8),
     }
 
 
-def _histogram(pulses: Sequence[ScoreSummary]) -> list[tuple[float, int]]:
+def _histogram(summaries: Sequence[ScoreSummary]) -> list[tuple[float, int]]:
     """Each bin's lower edge and count."""
     counts = Counter[int]()
-    for pulse in pulses:
-        counts.update(pulse.bins)
+    for summary in summaries:
+        counts.update(summary.bins)
     return [(10 ** (place / BINS_PER_DECADE), counts[place]) for place in sorted(counts)]

@@ -1,4 +1,4 @@
-"""Connect to Redis, and check that it is fit to use."""
+"""Connect to Redis, and check its version and settings."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -38,7 +38,7 @@ def explain(error: Exception, url: str) -> LatentwatchError:
 
 
 async def check_server(client: Redis) -> int:
-    """Refuse a server that could lose records, and return the memory of one that will do."""
+    """Reject a server that is too old or could evict records. Returns its memory limit."""
     await client.ping()
     try:
         if isinstance(client, RedisCluster):

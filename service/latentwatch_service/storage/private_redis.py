@@ -1,4 +1,4 @@
-"""The Redis that `serve` runs as its own child when it is given none."""
+"""The private Redis, which `serve` runs as a child process when it has no Redis URL."""
 
 import asyncio
 import fcntl
@@ -47,9 +47,9 @@ _LOCK_WAIT = 5.0  # seconds; the Redis of a service that was killed needs a mome
 
 @contextmanager
 def private_redis(folder: Path) -> Iterator[str]:
-    """Run Redis in the data folder, restarting it should it die, and give its URL."""
+    """Run Redis in the data folder, restart it if it dies, and yield its URL."""
     address = f"redis://default:{secrets.token_hex(24)}@127.0.0.1:{free_port()}"
-    url = secret_files.keep(folder / REDIS_URL, address)
+    url = secret_files.read_or_create(folder / REDIS_URL, address)
     home = folder / "redis"
     home.mkdir(mode=0o700, exist_ok=True)
     with (home / "lock").open("w") as lock:
@@ -112,7 +112,7 @@ def fetch_server(package: str, versions: str) -> str:
         if not (prefix / "complete").exists():
             log.warning("Fetching %s from conda-forge into %s, once.", package, prefix)
             try:
-                with ThreadPoolExecutor(1) as thread:  # the caller's may have a loop running
+                with ThreadPoolExecutor(1) as thread:  # the caller may be running an event loop
                     thread.submit(
                         asyncio.run, _install(f"{package} {versions}", prefix, cache)
                     ).result()
@@ -138,7 +138,7 @@ async def _install(spec: str, prefix: Path, cache: Path) -> None:
 
 
 def free_port() -> int:
-    """From below the range that outgoing connections borrow, so that it stays free."""
+    """A free port below the ephemeral range, so that no outgoing connection takes it."""
     while not _is_free(port := 20_000 + secrets.randbelow(10_000)):
         pass
     return port

@@ -29,12 +29,12 @@ def healthy_period(rows: Ints, assets: list[str], seconds: Floats, recipe: Recip
 
 
 def within(seconds: Floats, period: object) -> np.typing.NDArray[np.bool_]:
-    """Both ends count, a date as the whole of its day, and either may be left open."""
+    """Which times are in the period. Ends are inclusive and optional; a date covers its day."""
     ends = period.split("..") if isinstance(period, str) else period
     if not isinstance(ends, list | tuple) or len(ends) != 2:
         raise LatentwatchError(f"write a period as FROM..UNTIL, not {period!r}")
     start, until = (str("" if end is None else end).strip() for end in ends)
-    first, last = _moment(start or "-1e10"), _moment(until or "9e10")
+    first, last = _parse_time(start or "-1e10"), _parse_time(until or "9e10")
     if len(until) == len("2026-01-31") and until.count("-") == 2:
         last += 86_400 - 1e-6
     if last < first:
@@ -42,7 +42,7 @@ def within(seconds: Floats, period: object) -> np.typing.NDArray[np.bool_]:
     return (seconds >= first) & (seconds <= last)
 
 
-def _moment(text: str) -> float:
+def _parse_time(text: str) -> float:
     [seconds] = to_seconds([text])
     if np.isnan(seconds):
         raise LatentwatchError(f"cannot read the time {text!r}; write it as 2026-01-31 08:00")

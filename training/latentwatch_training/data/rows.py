@@ -1,4 +1,4 @@
-"""Choose the rows and columns to learn from, and account for all that is left out."""
+"""Select the training rows and columns, and report what is left out."""
 
 import math
 import reprlib
@@ -15,27 +15,27 @@ from latentwatch.formats.frame import meta_columns, seconds, to_batch
 from latentwatch.formats.series import as_numbers, as_scalars
 from latentwatch.model.state import number_assets
 from latentwatch.tables.reader import Reader
-from latentwatch.tables.roles import Survey, survey
+from latentwatch.tables.roles import TableProfile, profile_table
 from latentwatch.tables.sources import as_table, paths_in
 from latentwatch_training.data.period import healthy_period
 from latentwatch_training.recipe import Recipe
 
-FEWEST_ROWS = 30
+MIN_ROWS = 30
 
 _NORMAL_WORDS = ("normal", "ok", "good", "healthy", "no", "n")
 
 
 @dataclass(frozen=True)
 class TrainingRows:
-    """The rows of the healthy period, in the order in which a service would have met them."""
+    """The rows of the healthy period, in the order in which a service would receive them."""
 
-    survey: Survey
+    profile: TableProfile
     values: Floats  # (rows, sensors), with NaN for missing readings
     assets: list[str]
     seconds: Floats  # NaN where unknown
     numbers: Ints  # in the user's data, from 0
     marked: Mask  # by the label column
-    in_order: bool  # whether one row follows another, or they are just a set
+    in_order: bool  # whether the rows are a time series
     notices: list[str]
 
     @cached_property
@@ -52,7 +52,7 @@ class TrainingRows:
 
     @cached_property
     def pauses(self) -> Floats:
-        """The seconds from each row to its asset's next, where time moves on."""
+        """The positive intervals, in seconds, between consecutive rows of an asset."""
         pauses = np.diff(self.seconds[self.by_asset])
         forward: Floats = pauses[(np.diff(self.slots[self.by_asset]) == 0) & (pauses > 0)]
         return forward
@@ -61,13 +61,13 @@ class TrainingRows:
 def select_rows(data: object, recipe: Recipe) -> TrainingRows:
     reader = Reader(recipe.columns, recipe.date_order)
     table = reader.read(paths) if (paths := paths_in(data)) else reader.read_frame(as_table(data))
-    spelling = {
+    time_format = {
         "clock_column": reader.clock_column or recipe.clock_column,
         "date_order": reader.order_found or recipe.date_order,
     }
 
-    def examine(table: pl.DataFrame) -> Survey:
-        found = survey(
+    def profile_rows(table: pl.DataFrame) -> TableProfile:
+        found = profile_table(
             table,
             time_column=recipe.time_column or reader.long_time,
             asset_column=recipe.asset_column,
@@ -77,22 +77,22 @@ def select_rows(data: object, recipe: Recipe) -> TrainingRows:
             missing_values=recipe.missing_values,
             keep=(*recipe.sensors, *recipe.context, *recipe.counters),
         )
-        return replace(found, columns=msgspec.structs.replace(found.columns, **spelling))
+        return replace(found, columns=msgspec.structs.replace(found.columns, **time_format))
 
-    found = examine(table)
+    found = profile_rows(table)
     columns = found.columns
     asset_column = meta_columns(table, columns).get("asset")
     assets = asset_names(None if asset_column is None else as_scalars(asset_column), len(table))
     times = seconds(table, columns)
-    numbers = _in_sequence(assets, times)
+    numbers = _row_order(assets, times)
     numbers = healthy_period(numbers, assets, times, recipe)
     notices = []
     if len(numbers) < len(table):
         notices.append(f"Kept the {len(numbers):,} of {len(table):,} rows in the chosen period.")
-        found = examine(table[numbers])
+        found = profile_rows(table[numbers])
     if columns.time_column and np.isnan(times).all():
         notices.append(
-            f"The times in {columns.time_column!r} cannot be read; the rows' order stands in."
+            f"The times in {columns.time_column!r} cannot be read; the row order is used."
         )
     _check_sensors(found, recipe)
     notices += [f"Left out {name!r}: {found.skipped[name]}." for name in found.guessed]
@@ -121,8 +121,8 @@ def select_rows(data: object, recipe: Recipe) -> TrainingRows:
     if recipe.label_column:
         marked = _marked(table[recipe.label_column])[numbers]
         notices.append(f"Left out {marked.sum():,} rows that {recipe.label_column!r} marks.")
-    if (count := np.sum(~marked)) < FEWEST_ROWS:
-        shortage = f"only {count} rows can be trained on; give at least {FEWEST_ROWS}."
+    if (count := np.sum(~marked)) < MIN_ROWS:
+        shortage = f"only {count} rows can be trained on; give at least {MIN_ROWS}."
         raise LatentwatchError(" ".join([shortage, *notices[-2:]]))
     if not (np.fmax.reduce(values[~marked]) > np.fmin.reduce(values[~marked])).any():
         raise LatentwatchError("every sensor is constant; give data in which the readings vary")
@@ -133,8 +133,8 @@ def select_rows(data: object, recipe: Recipe) -> TrainingRows:
     )
 
 
-def _in_sequence(assets: list[str], times: Floats) -> Ints:
-    """The file's order, which keeps separate runs apart, unless it is shuffled or reversed."""
+def _row_order(assets: list[str], times: Floats) -> Ints:
+    """Keep the file's order, which separates runs. Sort by time if it is shuffled or reversed."""
     slots = number_assets(assets)
     order = np.argsort(slots, kind="stable")
     backward = (np.diff(times[order]) < 0) & (np.diff(slots[order]) == 0)
@@ -142,7 +142,7 @@ def _in_sequence(assets: list[str], times: Floats) -> Ints:
     return np.argsort(times, kind="stable") if is_shuffled else np.arange(len(times))
 
 
-def _check_sensors(found: Survey, recipe: Recipe) -> None:
+def _check_sensors(found: TableProfile, recipe: Recipe) -> None:
     sensors = found.columns.sensors
     if len(sensors) < 2:
         reasons = [f"{name!r}: {reason}" for name, reason in list(found.skipped.items())[:5]]
@@ -166,7 +166,7 @@ def _check_sensors(found: Survey, recipe: Recipe) -> None:
 
 
 def _marked(label: pl.Series) -> Mask:
-    """Zero, false, blank and words such as "normal" mark a normal row."""
+    """Which rows are labelled as anomalies. Zero, false, blank and words like "ok" are normal."""
     values, is_text = as_numbers(label)
     marked = values.fill_nan(0) != 0
     if is_text.any():

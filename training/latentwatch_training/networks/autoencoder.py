@@ -12,7 +12,7 @@ _ACTIVATIONS = {"silu": nn.SiLU, "relu": nn.ReLU, "tanh": nn.Tanh}
 
 
 class Clamp(nn.Module):
-    """Holds each input within the range seen in calibration.
+    """Clamps each input to the range seen in calibration.
 
     A network that extrapolates can follow a reading far off and reconstruct it well, or spread
     its error over healthy sensors. Behind a clamp, the whole excess stays in that one residual.
@@ -37,7 +37,7 @@ def error(residual: Tensor, loss: str) -> Tensor:
 
 def autoencoder(sensors: int, bottleneck: int, recipe: Recipe) -> nn.Sequential:
     encoder, width, decoder = _convolutions(recipe) if recipe.shape else _dense(sensors, recipe)
-    middle = [nn.Linear(width, bottleneck), nn.Linear(bottleneck, width), *_bend(recipe)]
+    middle = [nn.Linear(width, bottleneck), nn.Linear(bottleneck, width), *_activation(recipe)]
     output = [nn.Sigmoid()] if recipe.output_activation == "sigmoid" else []
     return nn.Sequential(*encoder, *middle, *decoder, *output)
 
@@ -50,7 +50,7 @@ def projection(mean: Tensor, components: Tensor) -> nn.Sequential:
     return nn.Sequential(encode, decode)
 
 
-def _bend(recipe: Recipe) -> list[nn.Module]:
+def _activation(recipe: Recipe) -> list[nn.Module]:
     dropout = [nn.Dropout(recipe.dropout)] if recipe.dropout else []
     return [_ACTIVATIONS[recipe.activation](), *dropout]
 
@@ -59,8 +59,8 @@ def _dense(sensors: int, recipe: Recipe) -> tuple[list[nn.Module], int, list[nn.
     encoder: list[nn.Module] = []
     decoder: list[nn.Module] = []
     for outer, inner in pairwise((sensors, *recipe.layers)):
-        encoder += [nn.Linear(outer, inner), *_bend(recipe)]
-        decoder[:0] = [nn.Linear(inner, outer), *(_bend(recipe) if decoder else [])]
+        encoder += [nn.Linear(outer, inner), *_activation(recipe)]
+        decoder[:0] = [nn.Linear(inner, outer), *(_activation(recipe) if decoder else [])]
     return encoder, recipe.layers[-1], decoder
 
 
@@ -73,13 +73,13 @@ def _convolutions(recipe: Recipe) -> tuple[list[nn.Module], int, list[nn.Module]
     decoder: list[nn.Module] = []
     for outer, inner in pairwise((1, *recipe.layers)):
         extra = tuple(1 - length % 2 for length in shape)
-        encoder += [convolve(outer, inner, 3, 2, 1), *_bend(recipe)]
+        encoder += [convolve(outer, inner, 3, 2, 1), *_activation(recipe)]
         restore = mirror(inner, outer, 3, 2, 1, output_padding=extra)  # type: ignore[arg-type]
-        decoder[:0] = [restore, *(_bend(recipe) if decoder else [])]
+        decoder[:0] = [restore, *(_activation(recipe) if decoder else [])]
         shape = tuple((length + 1) // 2 for length in shape)
-    inmost = (recipe.layers[-1], *shape)
+    innermost = (recipe.layers[-1], *shape)
     return (
         [*encoder, nn.Flatten()],
-        math.prod(inmost),
-        [nn.Unflatten(1, inmost), *decoder, nn.Flatten()],
+        math.prod(innermost),
+        [nn.Unflatten(1, innermost), *decoder, nn.Flatten()],
     )

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from latentwatch_training.data.blocks import Blocks
+from latentwatch_training.data.splits import Splits
 from latentwatch_training.networks.autoencoder import Clamp, autoencoder, error
 from latentwatch_training.recipe import Recipe
 
 BATCH_ROWS = 128
 PEAK_LEARNING_RATE = 5e-3
-CHECKS = 40  # looks at the validation block within the budget of steps
+CHECKS = 40  # validation checks in a full training run
 PATIENCE = 10  # checks in which no size improves, before training stops
-CHECK_ROWS, CHECK_VALUES = 1000, 150_000  # the most of the validation block that a check reads
+CHECK_ROWS, CHECK_VALUES = 1000, 150_000  # limits on the validation data for one check
 
 Weights = dict[str, Tensor]
 
@@ -31,13 +31,13 @@ class Curves:
 
 
 def fit(
-    sizes: Sequence[int], blocks: Blocks, recipe: Recipe, advance: Callable[[float], None]
+    sizes: Sequence[int], splits: Splits, recipe: Recipe, advance: Callable[[float], None]
 ) -> list[tuple[nn.Module, Curves]]:
-    """Each size keeps the weights of its own best check. `advance` hears the share done."""
+    """Train one network per size, and keep its best weights. `advance` gets the progress."""
     device = torch.device(recipe.device)
-    calibration = torch.from_numpy(blocks.calibration).to(device)
+    calibration = torch.from_numpy(splits.calibration).to(device)
     sensors = calibration.shape[1]
-    checked = blocks.validation[: min(CHECK_ROWS, max(100, CHECK_VALUES // sensors))]
+    checked = splits.validation[: min(CHECK_ROWS, max(100, CHECK_VALUES // sensors))]
     validation = torch.from_numpy(checked).to(device)
     clamp = Clamp(calibration)
     networks = [_seeded(sensors, size, recipe).to(device) for size in sizes]
@@ -60,13 +60,13 @@ def fit(
     best_loss = torch.full((len(sizes),), torch.inf, device=device)
     steps, curves, stale = [], [], 0
     torch.manual_seed(recipe.seed)
-    for stretch in np.array_split(np.arange(recipe.steps), min(CHECKS, recipe.steps)):
+    for interval in np.array_split(np.arange(recipe.steps), min(CHECKS, recipe.steps)):
         widest.train()
         total = torch.zeros(len(sizes), device=device)
-        for rows in torch.randint(len(calibration), (len(stretch), BATCH_ROWS)).to(device):
+        for rows in torch.randint(len(calibration), (len(interval), BATCH_ROWS)).to(device):
             loss = losses(calibration[rows])
             optimiser.zero_grad()
-            # The root keeps the gradient alive as the error shrinks by orders of magnitude.
+            # The square root stops the gradient from vanishing as the error shrinks.
             (loss + 1e-12).sqrt().sum().backward()  # type: ignore[no-untyped-call]
             optimiser.step()
             schedule.step()
@@ -78,8 +78,8 @@ def fit(
             best_loss[improved] = loss[improved]
             for name, stacked in weights.items():
                 best[name][improved] = stacked[improved]
-        steps.append(int(stretch[-1]) + 1)
-        curves.append(torch.stack([total / len(stretch), loss]))
+        steps.append(int(interval[-1]) + 1)
+        curves.append(torch.stack([total / len(interval), loss]))
         advance(steps[-1] / recipe.steps)
         stale = 0 if improved.any() else stale + 1
         if stale == PATIENCE:
@@ -114,9 +114,9 @@ def _stack(networks: Sequence[nn.Module], widest: nn.Module) -> Weights:
 
 
 def _unstack(weights: Weights, networks: Sequence[nn.Module]) -> None:
-    for place, network in enumerate(networks):
+    for index, network in enumerate(networks):
         for name, own in network.state_dict().items():
-            own.copy_(_corner(weights[name][place], own))
+            own.copy_(_corner(weights[name][index], own))
 
 
 def _corner(padded: Tensor, like: Tensor) -> Tensor:

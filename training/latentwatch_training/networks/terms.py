@@ -6,25 +6,25 @@ from torch import Tensor, nn
 
 from latentwatch.batch import Floats
 from latentwatch.model.manifest import Manifest
-from latentwatch_training.data.blocks import Blocks
+from latentwatch_training.data.splits import Splits
 
 PROTOTYPES, CLUSTERINGS = 128, 3
 ROWS_PER_PROTOTYPE = 3
 CLUSTER_ROWS, CLUSTER_ROUNDS = 10_000, 15
 
 
-def further_terms(blocks: Blocks, manifest: Manifest) -> dict[str, nn.Module]:
-    """Where rows follow one another, an asset's own last records stand in for the prototypes."""
+def extra_terms(splits: Splits, manifest: Manifest) -> dict[str, nn.Module]:
+    """The extra terms, by name. For a time series, the jump term replaces `nearest`."""
     if manifest.blend is None:
         return {}
-    calibration = torch.from_numpy(blocks.calibration)
+    calibration = torch.from_numpy(splits.calibration)
     whitening = np.frombuffer(manifest.whitening, "<f4").reshape(len(manifest.sensors), -1)
     terms: dict[str, nn.Module] = {"hotelling": Hotelling(calibration, whitening.astype(float))}
     return terms if manifest.blend.jump else terms | {"nearest": Nearest(calibration)}
 
 
 class Hotelling(nn.Module):
-    """The squared distance from the mean, in units of the spread in each direction."""
+    """Hotelling's T-squared: the squared Mahalanobis distance from the mean."""
 
     def __init__(self, calibration: Tensor, whitening: Floats) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class Nearest(nn.Module):
     def forward(self, scaled: Tensor) -> Tensor:
         distances = []
         for prototypes in self.prototypes:
-            # The expanded square finds the nearest, but loses the digits of a short distance.
+            # The expanded square is fast but imprecise, so it only selects the prototype.
             ranking = torch.addmm(prototypes.square().sum(1), scaled, -2 * prototypes.T)
             offset = scaled - prototypes.index_select(0, ranking.argmin(1))
             distances.append((offset * offset).sum(-1))
@@ -65,14 +65,14 @@ class Nearest(nn.Module):
 
 def _cluster(calibration: Tensor) -> Tensor:
     rows = calibration[torch.randperm(len(calibration))[:CLUSTER_ROWS]]
-    prototypes = _spread_out(rows, min(PROTOTYPES, len(rows) // ROWS_PER_PROTOTYPE))
+    prototypes = _kmeans_plus_plus(rows, min(PROTOTYPES, len(rows) // ROWS_PER_PROTOTYPE))
     for _ in range(CLUSTER_ROUNDS):
-        owners = torch.cdist(rows, prototypes).argmin(1)[:, None].expand_as(rows)
-        prototypes = prototypes.scatter_reduce(0, owners, rows, "mean", include_self=False)
+        assignments = torch.cdist(rows, prototypes).argmin(1)[:, None].expand_as(rows)
+        prototypes = prototypes.scatter_reduce(0, assignments, rows, "mean", include_self=False)
     return prototypes
 
 
-def _spread_out(rows: Tensor, count: int) -> Tensor:
+def _kmeans_plus_plus(rows: Tensor, count: int) -> Tensor:
     """k-means++: each start is drawn in proportion to its squared distance from the others."""
     chosen, distances = [rows[0]], torch.full((len(rows),), torch.inf)
     while len(chosen) < count:

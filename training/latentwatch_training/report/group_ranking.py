@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-LEAST_LIFT = 2.0  # times the rate of all the others
-CHANCE = 0.01  # that any one group in a column is singled out by luck, if rows are independent
+MIN_LIFT = 2.0  # times the rate of all the others
+SIGNIFICANCE = 0.01  # family-wise error rate for a column, if rows are independent
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,11 @@ class Group:
     flagged: int
     share_of_rows: float
     share_of_flags: float
-    stands_out: bool
+    is_overrepresented: bool
 
 
 def rank_groups(column: pl.Series, flags: NDArray[np.bool_]) -> list[Group]:
-    """The groups that have a flagged row, the most surprising first."""
+    """The groups that have a flagged row, the most significant first."""
     table = pl.DataFrame({"name": column.cast(pl.String).fill_null("(blank)"), "flag": flags})
     counts = table.group_by("name").agg(rows=pl.len(), flagged=pl.sum("flag")).sort("name")
     groups, total = len(counts), int(flags.sum())
@@ -29,23 +29,27 @@ def rank_groups(column: pl.Series, flags: NDArray[np.bool_]) -> list[Group]:
     rows, flagged = (counts[name].to_numpy().astype(float) for name in ("rows", "flagged"))
 
     # Chernoff's bound on the chance that so many of all the flags fall to a group of this size.
-    expected, got = rows / len(flags), flagged / max(total, 1)
-    surprise = total * (_information(got, expected) + _information(1 - got, 1 - expected))
-    surprise = np.where(got > expected, surprise, -surprise)
+    expected, observed = rows / len(flags), flagged / max(total, 1)
+    evidence = total * (
+        _relative_entropy(observed, expected) + _relative_entropy(1 - observed, 1 - expected)
+    )
+    evidence = np.where(observed > expected, evidence, -evidence)
     others = (total - flagged) / np.maximum(len(flags) - rows, 1)
-    stands_out = (surprise > np.log(groups / CHANCE)) & (flagged / rows >= LEAST_LIFT * others)
-    order = np.lexsort((-surprise, ~stands_out))
+    is_overrepresented = (evidence > np.log(groups / SIGNIFICANCE)) & (
+        flagged / rows >= MIN_LIFT * others
+    )
+    order = np.lexsort((-evidence, ~is_overrepresented))
     columns = (
         counts["name"].to_numpy(),
         rows.astype(int),
         flagged.astype(int),
         expected,
-        got,
-        stands_out,
+        observed,
+        is_overrepresented,
     )
     return list(map(Group, *(values[order].tolist() for values in columns)))
 
 
-def _information(p: NDArray[np.float64], q: NDArray[np.float64]) -> NDArray[np.float64]:
+def _relative_entropy(p: NDArray[np.float64], q: NDArray[np.float64]) -> NDArray[np.float64]:
     terms: NDArray[np.float64] = p * np.log(np.maximum(p, 1e-300) / np.maximum(q, 1e-300))
     return terms

@@ -11,7 +11,7 @@ BINS = 80
 
 
 def score_range(scores: Floats, threshold: float) -> tuple[float, float]:
-    """Wide enough for the threshold, and not stretched by a stray zero or a broken reading."""
+    """The axis range for scores. It includes the threshold and ignores extreme scores."""
     low = max(float(np.quantile(scores, 0.001)), 1e-12)
     middle = threshold or low
     return min(low, middle / 2), max(min(float(scores.max()), middle * 1e6), middle * 2)

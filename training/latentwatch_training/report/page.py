@@ -1,4 +1,4 @@
-"""Turn figures and findings into one HTML file that needs nothing else."""
+"""Render figures and findings as one self-contained HTML file."""
 
 import html
 from functools import cache
@@ -30,10 +30,10 @@ def figure(data: list[Figure], x: Figure, y: Figure, **layout: Any) -> Figure:
     return {"data": data, "layout": {"xaxis": axis(x), "yaxis": axis(y), **layout}}
 
 
-def label(text: object, most: int = 60) -> str:
-    """Plotly reads tags in its labels, so users' text is escaped for it too."""
+def label(text: object, limit: int = 60) -> str:
+    """Shorten and escape users' text, because Plotly interprets HTML tags in labels."""
     text = str(text)
-    return html.escape(text if len(text) <= most else text[: most - 1] + "…", quote=False)
+    return html.escape(text if len(text) <= limit else text[: limit - 1] + "…", quote=False)
 
 
 def write_page(path: Path, template: str, **content: Any) -> None:

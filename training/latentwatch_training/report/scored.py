@@ -27,21 +27,19 @@ SENSORS = 60  # that get a histogram
 def write_score_report(
     path: Path, model: Model, threshold: float, summary: Summary, sample: ReportSample
 ) -> None:
-    verdicts, figures, sensors = sample.verdicts(), {}, []
-    everyone, flagged = sample.everyone.rows, sample.flagged.rows
-    if len(verdicts):
-        moves = np.fmax.reduce(everyone) > np.fmin.reduce(everyone)
-        blamed = np.array([sample.blamed[place] for place in range(len(moves))])
+    results, figures, sensors = sample.results(), {}, []
+    all_rows, flagged = sample.all_rows.rows, sample.flagged.rows
+    if len(results):
+        moves = np.fmax.reduce(all_rows) > np.fmin.reduce(all_rows)
+        blamed = np.array([sample.blamed[index] for index in range(len(moves))])
         sensors = np.lexsort((~moves, -blamed))[:SENSORS].tolist()
-        figures["time"] = _over_time(verdicts, sample.columns.get("meta time", ""), threshold)
-        figures["histogram"] = score_histogram(
-            {"all rows": verdicts["score"].to_numpy()}, threshold
-        )
+        figures["time"] = _over_time(results, sample.columns.get("meta time", ""), threshold)
+        figures["histogram"] = score_histogram({"all rows": results["score"].to_numpy()}, threshold)
         figures["scatter"] = _scatter(
             model, sample.normal.rows[:POINTS], flagged[:POINTS], *sensors[:2]
         )
-        for rank, place in enumerate(sensors):
-            figures[f"sensor-{rank}"] = _distribution(everyone[:, place], flagged[:, place])
+        for rank, index in enumerate(sensors):
+            figures[f"sensor-{rank}"] = _distribution(all_rows[:, index], flagged[:, index])
     groups = {name: key for key, name in sample.columns.items() if key != "meta time"}
     write_page(
         path,
@@ -50,23 +48,23 @@ def write_score_report(
         model=model,
         threshold=threshold,
         summary=summary,
-        scored=len(verdicts),
+        scored=len(results),
         flagged=summary.flagged,
         sensors=[(model.sensors[x], sample.blamed[x] / max(summary.flagged, 1)) for x in sensors],
         groups={
-            name: rank_groups(verdicts[key], verdicts["flag"].to_numpy())
+            name: rank_groups(results[key], results["flag"].to_numpy())
             for name, key in groups.items()
         },
         figures=figures,
     )
 
 
-def _over_time(verdicts: pl.DataFrame, title: str, threshold: float) -> Figure:
-    times = as_times(verdicts["meta time"]) if title else None
+def _over_time(results: pl.DataFrame, title: str, threshold: float) -> Figure:
+    times = as_times(results["meta time"]) if title else None
     if times is None or times.null_count() == len(times):
-        times, title = verdicts["row"], "Row"
-    low, high = score_range(verdicts["score"].to_numpy(), threshold)
-    table = verdicts.select("flag", pl.col("score").clip(low, high), at=times)
+        times, title = results["row"], "Row"
+    low, high = score_range(results["score"].to_numpy(), threshold)
+    table = results.select("flag", pl.col("score").clip(low, high), at=times)
     at = pl.col("at").to_physical().cast(pl.Float64)
     spans = (
         table.filter(at.is_finite())
@@ -92,18 +90,18 @@ def _over_time(verdicts: pl.DataFrame, title: str, threshold: float) -> Figure:
 
 
 def _bounds(*groups: Floats) -> tuple[float, float]:
-    """The range to draw. What lies beyond it, a broken reading say, is drawn at the edge."""
-    sound = [values[np.abs(values) < 1e30] for values in groups]
+    """The axis range. Values outside it, such as broken readings, are drawn at the edge."""
+    valid = [values[np.abs(values) < 1e30] for values in groups]
     ends = [
-        np.quantile(values, [0.002, 0.998], method="nearest") for values in sound if len(values)
+        np.quantile(values, [0.002, 0.998], method="nearest") for values in valid if len(values)
     ]
     low, high = (float(np.min(ends)), float(np.max(ends))) if ends else (0, 0)
     margin = (high - low) / 20 or abs(low) / 100 or 0.5
     return low - margin, high + margin
 
 
-def _distribution(everyone: Floats, flagged: Floats) -> Figure:
-    edges = np.linspace(*_bounds(everyone, flagged), 51)
+def _distribution(all_rows: Floats, flagged: Floats) -> Figure:
+    edges = np.linspace(*_bounds(all_rows, flagged), 51)
     traces = [
         steps(
             name,
@@ -111,14 +109,14 @@ def _distribution(everyone: Floats, flagged: Floats) -> Figure:
             np.histogram(values.clip(edges[0], edges[-1]), edges)[0] / len(values),
             colour,
         )
-        for name, values, colour in (("all", everyone, BLUE), ("flagged", flagged, ORANGE))
+        for name, values, colour in (("all", all_rows, BLUE), ("flagged", flagged, ORANGE))
         if len(values)
     ]
     return figure(traces, {"exponentformat": "SI"}, {"tickformat": ".0%"}, showlegend=False)
 
 
 def _scatter(model: Model, normal: Floats, flagged: Floats, across: int, up: int) -> Figure:
-    bounds = np.array([_bounds(normal[:, place], flagged[:, place]) for place in (across, up)])
+    bounds = np.array([_bounds(normal[:, index], flagged[:, index]) for index in (across, up)])
     clouds, centres = [], []
     for name, values, colour, star in (
         ("normal", normal, BLUE, GREEN),
@@ -128,7 +126,13 @@ def _scatter(model: Model, normal: Floats, flagged: Floats, across: int, up: int
             x, y = values[:, [across, up]].clip(*bounds.T).T
             dots = {"size": 4, "color": colour, "opacity": 0.5}
             clouds.append(
-                {"name": name, "x": _plain(x), "y": _plain(y), "mode": "markers", "marker": dots}
+                {
+                    "name": name,
+                    "x": _nan_to_none(x),
+                    "y": _nan_to_none(y),
+                    "mode": "markers",
+                    "marker": dots,
+                }
             )
             mark = {
                 "size": 20,
@@ -143,9 +147,9 @@ def _scatter(model: Model, normal: Floats, flagged: Floats, across: int, up: int
                 "marker": mark,
             }
             centres.append({"name": f"centre of the {name}", **centre})
-    axes = ({"title": model.sensors[place], "exponentformat": "SI"} for place in (across, up))
+    axes = ({"title": model.sensors[index], "exponentformat": "SI"} for index in (across, up))
     return figure(clouds + centres, *axes)
 
 
-def _plain(values: Floats) -> list[float | None]:
+def _nan_to_none(values: Floats) -> list[float | None]:
     return pl.Series(values, nan_to_null=True).to_list()

@@ -43,7 +43,7 @@ def write_training_report(run: TrainingRun, path: Path) -> None:
         verdict=give_verdict(run),
         pca={trial.point.bottleneck: trial.point for trial in run.pca},
         influence=influence(run.grid) if run.grid else {},
-        moment=lambda seconds: (
+        format_seconds=lambda seconds: (
             "" if np.isnan(seconds) else str(format_time(seconds))[:19].replace("T", " ")
         ),
         figures=figures,
@@ -89,10 +89,10 @@ def _auc_by_size(run: TrainingRun) -> Figure:
 
 
 def _neighbours(run: TrainingRun) -> list[tuple[Trial, str]]:
-    """The chosen size, the one before it, and the two ends: more curves would be a tangle."""
+    """The trials to plot, with colours: the chosen size, the one before it, and both ends."""
     at = run.trials.index(run.chosen)
     colours = {0: GREY, len(run.trials) - 1: GREEN, max(at - 1, 0): BLUE, at: ORANGE}
-    return [(run.trials[place], colours[place]) for place in sorted(colours)]
+    return [(run.trials[index], colours[index]) for index in sorted(colours)]
 
 
 def _name(trial: Trial, run: TrainingRun) -> str:

@@ -9,10 +9,10 @@ from latentwatch.formats.timestamps import FIRST_UNIX_TIME
 from latentwatch_training.calibration.thresholds import likely_rates
 from latentwatch_training.pipeline import TrainingRun
 
-CHANCE_AUC = 0.6  # under this, permuted rows pass for normal ones
+CHANCE_AUC = 0.6  # below this, the model cannot tell permuted rows from normal ones
 WEAK_AUC = 0.8
 FLAT_SPAN = 0.01  # of AUC, over all sizes and on both faulty blocks
-FEWEST_ROWS, ROWS_PER_SENSOR = 200, 5
+MIN_ROWS, ROWS_PER_SENSOR = 200, 5
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def give_verdict(run: TrainingRun) -> Verdict:
             f"The sensors are only loosely related (AUC {point.auc:.2f}), so a fault that keeps "
             "every reading in its usual range may pass."
         )
-    needed = max(FEWEST_ROWS, 0 if run.recipe.shape else ROWS_PER_SENSOR * sensors)
+    needed = max(MIN_ROWS, 0 if run.recipe.shape else ROWS_PER_SENSOR * sensors)
     if rows < needed:
         poor.append(
             f"There are too few rows: {rows:,} cannot show how {sensors} sensors behave. "
@@ -50,7 +50,7 @@ def give_verdict(run: TrainingRun) -> Verdict:
             f"The {manifest.validation_rows:,} validation rows are worth about {samples:,.0f} "
             f"independent ones, too few to show a false-alarm rate of "
             f"{manifest.false_alarm_rate:g}. The threshold is set higher to allow for that; "
-            "more history would sharpen it."
+            "more history would make it more precise."
         )
     findings = [*poor, *cautions, _expected_flags(run), *_observations(run)]
     if poor:

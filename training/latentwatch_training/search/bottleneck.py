@@ -11,26 +11,26 @@ from torch import nn
 from latentwatch.batch import Floats
 from latentwatch.errors import LatentwatchError
 from latentwatch.model.manifest import SweepPoint
-from latentwatch_training.data.blocks import Blocks, Scaled
+from latentwatch_training.data.splits import Scaled, Splits
 from latentwatch_training.networks.autoencoder import error, projection
 from latentwatch_training.networks.fitting import Curves, fit
 from latentwatch_training.recipe import Recipe
 from latentwatch_training.search import roc
 
-Progress = Callable[[str, float], None]  # what is being done, and the share of it that is done
+Progress = Callable[[str, float], None]  # takes the stage's name and its progress, from 0 to 1
 
-LARGEST_AUTOENCODER = 64  # the default sweep stops here; --bottleneck can go further
-FINE_SIZES = 5  # the most that one fine round adds
+MAX_DEFAULT_SIZE = 64  # the default sweep stops here; --bottleneck can go further
+FINE_SIZES = 5  # the maximum number of sizes in one fine round
 
 # A size is as good as the best if it misses (1 - AUC) at most `FACTOR * best + SLACK` as often.
 # The full permutation is soon too easy: every size nears AUC 1, and chance sets the ratio.
 # Permuting one column stays hard, so there a size that is one too small stands out.
 FACTOR = np.array([1.5, 1.15])  # on the permuted block, and on the one-column block
 SLACK = np.array([0.002, 0.015])
-# Where every AUC is low a ratio is too kind, so at most this much of the lead over chance may go.
-LEAD_GIVEN_UP = 0.05
-# A size that must tear the data to fit it can have a fine AUC, yet score the rows along the tear
-# so high that a real threshold catches little. So it must also keep up where false alarms are rare.
+# If all AUCs are low, a ratio is too lenient, so also limit the loss of the lead over chance.
+MAX_LEAD_LOST = 0.05
+# Too small a size can have a good AUC but a heavy tail of normal scores, which raises the
+# threshold. So a size must also detect well at low false-alarm rates.
 RARE_ALARMS = np.linspace(0, 0.02, 21)
 DETECTION_KEPT, DETECTION_SLACK = 0.85, 0.03
 
@@ -43,26 +43,26 @@ class Trial:
     roc: tuple[Floats, Floats]
 
 
-def sweep_autoencoder(blocks: Blocks, recipe: Recipe, progress: Progress) -> list[Trial]:
+def sweep_autoencoder(splits: Splits, recipe: Recipe, progress: Progress) -> list[Trial]:
     def try_sizes(sizes: Sequence[int]) -> list[Trial]:
         # Stacked convolutions run slower than one after another; stacked matrices, far faster.
         stacks = [[size] for size in sizes] if recipe.shape else [list(sizes)]
         trials = []
         for stack in stacks:
             stage = f"Training size{'s' * (len(stack) > 1)} {', '.join(map(str, stack))}"
-            fits = fit(stack, blocks, recipe, partial(progress, stage))
+            fits = fit(stack, splits, recipe, partial(progress, stage))
             trials += [
-                _judge(size, *one, blocks, recipe) for size, one in zip(stack, fits, strict=True)
+                _evaluate(size, *one, splits, recipe) for size, one in zip(stack, fits, strict=True)
             ]
         return trials
 
-    narrowest = LARGEST_AUTOENCODER if recipe.shape else recipe.layers[-1]
-    largest = min(blocks.calibration.shape[1] - 1, narrowest, LARGEST_AUTOENCODER)
+    narrowest = MAX_DEFAULT_SIZE if recipe.shape else recipe.layers[-1]
+    largest = min(splits.calibration.shape[1] - 1, narrowest, MAX_DEFAULT_SIZE)
     return _search(try_sizes, recipe.bottleneck, largest)
 
 
-def sweep_pca(blocks: Blocks, recipe: Recipe, sizes: Sequence[int] = ()) -> list[Trial]:
-    calibration = torch.from_numpy(blocks.calibration).double()
+def sweep_pca(splits: Splits, recipe: Recipe, sizes: Sequence[int] = ()) -> list[Trial]:
+    calibration = torch.from_numpy(splits.calibration).double()
     sensors = calibration.shape[1]
     if max(sizes, default=0) >= sensors:
         raise LatentwatchError(
@@ -72,21 +72,21 @@ def sweep_pca(blocks: Blocks, recipe: Recipe, sizes: Sequence[int] = ()) -> list
 
     def try_size(size: int) -> Trial:
         network = projection(calibration.mean(0), components[:, :size])
-        return _judge(size, network.to(recipe.device), None, blocks, recipe)
+        return _evaluate(size, network.to(recipe.device), None, splits, recipe)
 
     return _search(lambda some: list(map(try_size, some)), sizes, sensors - 1)
 
 
 def choose(trials: Sequence[Trial], sensors: int) -> Trial:
-    """The smallest size that is as good as the best. One that can copy its input comes last."""
+    """The smallest size that is as good as the best. Sizes that do not compress come last."""
     trials = [trial for trial in trials if trial.point.bottleneck < sensors] or trials
     miss = 1 - np.array([(trial.point.auc, trial.point.one_column_auc) for trial in trials])
     best = miss.min(axis=0)
-    allowed = np.minimum(FACTOR * best, best + LEAD_GIVEN_UP * np.abs(0.5 - best)) + SLACK
+    allowed = np.minimum(FACTOR * best, best + MAX_LEAD_LOST * np.abs(0.5 - best)) + SLACK
     detection = np.array([np.interp(RARE_ALARMS, *trial.roc).mean() for trial in trials])
     shortfall = DETECTION_KEPT * detection.max() / (detection + DETECTION_SLACK)
     excess = np.maximum((miss / allowed).max(axis=1), shortfall)
-    # Should no size pass every test, the one that comes closest wins.
+    # If no size passes every test, choose the closest.
     good = [trial for trial, x in zip(trials, excess, strict=True) if x <= max(1, excess.min())]
     return min(good, key=lambda trial: trial.point.bottleneck)
 
@@ -94,7 +94,7 @@ def choose(trials: Sequence[Trial], sensors: int) -> Trial:
 def _search(
     try_sizes: Callable[[Sequence[int]], list[Trial]], given: Sequence[int], largest: int
 ) -> list[Trial]:
-    """Unless sizes are given, fill in below the choice until the size before it has been tried."""
+    """Try the given sizes; or a coarse grid, refined below the chosen size."""
     trials: list[Trial] = []
     sizes = sorted(set(given)) or _coarse(largest)
     while sizes:
@@ -112,8 +112,8 @@ def _coarse(largest: int) -> list[int]:
     return sorted({size for size in ladder if size <= 0.9 * largest} | {largest})
 
 
-def _judge(
-    size: int, network: nn.Module, curves: Curves | None, blocks: Blocks, recipe: Recipe
+def _evaluate(
+    size: int, network: nn.Module, curves: Curves | None, splits: Splits, recipe: Recipe
 ) -> Trial:
     @torch.no_grad()
     def errors(block: Scaled) -> Floats:
@@ -121,11 +121,11 @@ def _judge(
         scores = torch.cat([error(network(part) - part, recipe.loss) for part in parts])
         return scores.double().cpu().numpy()
 
-    normal, permuted = errors(blocks.validation), errors(blocks.permuted)
+    normal, permuted = errors(splits.validation), errors(splits.permuted)
     point = SweepPoint(
         bottleneck=size,
         auc=roc.auc(normal, permuted),
-        one_column_auc=roc.auc(normal, errors(blocks.one_column)),
-        labelled_auc=roc.auc(normal, errors(blocks.anomalies)) if len(blocks.anomalies) else None,
+        one_column_auc=roc.auc(normal, errors(splits.one_column)),
+        labelled_auc=roc.auc(normal, errors(splits.anomalies)) if len(splits.anomalies) else None,
     )
     return Trial(point, network, curves, roc.curve(normal, permuted))

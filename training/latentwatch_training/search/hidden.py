@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from latentwatch_training.data.blocks import Blocks
+from latentwatch_training.data.splits import Splits
 from latentwatch_training.recipe import Recipe
 from latentwatch_training.search.bottleneck import Progress, Trial, choose, sweep_autoencoder
 
@@ -18,13 +18,13 @@ SIZES = 4
 
 
 def sweep_layers(
-    blocks: Blocks, recipe: Recipe, trials: Sequence[Trial], progress: Progress
+    splits: Splits, recipe: Recipe, trials: Sequence[Trial], progress: Progress
 ) -> Grid:
     """Try each width and depth at the chosen size, and at a few across the sweep."""
     swept = [trial.point.bottleneck for trial in trials]
     spread = np.linspace(0, len(swept) - 1, SIZES - 1).round().astype(int)
-    chosen = choose(trials, len(blocks.centre)).point.bottleneck
-    sizes = {chosen, *(swept[place] for place in spread)}
+    chosen = choose(trials, len(splits.centre)).point.bottleneck
+    sizes = {chosen, *(swept[index] for index in spread)}
     grid: dict[Layers, Sequence[Trial]] = {}
     for layers in _shapes(recipe):
         if layers == recipe.layers:
@@ -35,20 +35,20 @@ def sweep_layers(
             progress(f"{stage} with hidden {','.join(map(str, layers))}", done)
 
         variant = replace(recipe, hidden=layers, bottleneck=sorted(sizes))
-        grid[layers] = sweep_autoencoder(blocks, variant, named)
+        grid[layers] = sweep_autoencoder(splits, variant, named)
     return grid
 
 
 def best_layers(grid: Grid, bottleneck: int) -> Layers:
-    def merit(layers: Layers) -> float:
+    def total_auc(layers: Layers) -> float:
         [point] = [trial.point for trial in grid[layers] if trial.point.bottleneck == bottleneck]
         return point.auc + point.one_column_auc
 
-    return max(grid, key=merit)
+    return max(grid, key=total_auc)
 
 
 def influence(grid: Grid) -> dict[str, float]:
-    """How far the mean AUC moves from the worst setting of each choice to its best."""
+    """The range of the mean AUC across the settings of each hyperparameter."""
     aucs = np.array([[trial.point.auc for trial in trials] for trials in grid.values()])
     cube = aucs.reshape(len(WIDTHS), len(DEPTHS), -1)
     others = {"bottleneck": (0, 1), "width": (1, 2), "depth": (0, 2)}
@@ -56,7 +56,7 @@ def influence(grid: Grid) -> dict[str, float]:
 
 
 def _shapes(recipe: Recipe) -> list[Layers]:
-    """Dense layers halve on the way in, and channels double."""
+    """The hidden layers to try. Towards the bottleneck, widths halve and channels double."""
     step, first = (2 if recipe.shape else 0.5), max(recipe.layers[0], 8)
     return [
         tuple(round(first * width * step**layer) for layer in range(depth))

@@ -1,4 +1,4 @@
-"""The blocks of the sweep: calibration, validation, and the faulty ones made by permuting it."""
+"""Split the rows into calibration and validation sets, and make synthetic faults by permutation."""
 
 from dataclasses import dataclass
 
@@ -12,17 +12,17 @@ from latentwatch_training.recipe import Recipe
 
 Scaled = NDArray[np.float32]
 
-TRIAL_ROWS = 8000  # enough to tell AUCs apart; more would only slow the sweep
+TRIAL_ROWS = 8000  # enough to compare AUCs; more would only slow the sweep
 TRIAL_VALUES = 2_000_000
-CONSTANT_SCALE = 1e-6  # of a constant sensor's value, so that any real change in it stands out
+CONSTANT_SCALE = 1e-6  # times a constant sensor's value, so that any real change is flagged
 
 
 @dataclass(frozen=True)
-class Blocks:
+class Splits:
     centre: Floats
     scale: Floats
-    fitted: Ints  # the rows of the calibration block
-    held_out: Ints  # the rows of the validation block
+    fitted: Ints  # row indices of the calibration set
+    held_out: Ints  # row indices of the validation set
     calibration: Scaled
     validation: Scaled  # at most TRIAL_ROWS of it
     permuted: Scaled  # every column shuffled on its own
@@ -30,10 +30,10 @@ class Blocks:
     anomalies: Scaled
 
 
-def make_blocks(rows: TrainingRows, inputs: Floats, normal: Mask, recipe: Recipe) -> Blocks:
-    """`inputs` are the rows as the network will see them, with their gaps filled."""
+def make_splits(rows: TrainingRows, inputs: Floats, normal: Mask, recipe: Recipe) -> Splits:
+    """Split and scale `inputs`, which are the preprocessed and imputed rows."""
     random = np.random.default_rng(recipe.seed)
-    # Neighbours in time are near copies, so a random split would flatter the model.
+    # Split by time: neighbouring rows are nearly equal, so a random split would leak.
     order = rows.by_time if rows.in_order else random.permutation(len(inputs))
     order = order[normal[order]]
     centre, scale = _scaling(inputs[order], recipe)
@@ -51,7 +51,7 @@ def make_blocks(rows: TrainingRows, inputs: Floats, normal: Mask, recipe: Recipe
         raise LatentwatchError("every sensor is constant in the rows that look normal")
     cells = np.arange(len(permuted)), random.choice(varying, len(permuted))
     one_column[cells] = permuted[cells]
-    return Blocks(
+    return Splits(
         centre=centre,
         scale=scale,
         fitted=fitted,
@@ -65,8 +65,9 @@ def make_blocks(rows: TrainingRows, inputs: Floats, normal: Mask, recipe: Recipe
 
 
 def _scaling(values: Floats, recipe: Recipe) -> tuple[Floats, Floats]:
-    """Taken from both blocks: a sensor that first moves in validation must not swamp the rest.
+    """The centre and scale of each sensor.
 
+    They come from both sets, or a sensor that first moves in validation would dominate the error.
     The points of an image or a spectrum share one unit, and so one scale.
     """
     axis = None if recipe.shape else 0
