@@ -71,9 +71,8 @@ def _inspect_data(path: Path, as_json: bool, date_order: DateOrder) -> None:
     )
     terminal.out.print(f"{found.rows:,} rows of {len(found.sensors)} sensors{during}.")
     if notices.layout:
-        terminal.out.print(
-            ", ".join(f"{key.replace('_', ' ')}: {x!r}" for key, x in notices.layout.items())
-        )
+        layout = (f"{key.replace('_', ' ')}: {x!r}" for key, x in notices.layout.items())
+        terminal.out.print(", ".join(layout))
     rows = []
     for name, sensor in found.sensors.items():
         figures = f"{sensor.count:,}", f"{sensor.missing:,}", f"{sensor.min:g}", f"{sensor.max:g}"

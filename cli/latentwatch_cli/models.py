@@ -1,43 +1,44 @@
 """The commands that change a running service's model."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument
 
 from latentwatch.errors import LatentwatchError
-from latentwatch_cli.options import AdminToken, DataDir, Device, Port, setting, train_extra
-from latentwatch_cli.remote import Detector, Url, connect
+from latentwatch_cli.connection import ADMIN, with_client
+from latentwatch_cli.options import Device, setting, train_extra
+
+if TYPE_CHECKING:
+    from latentwatch.client.client import Client
 
 
+@with_client(ADMIN)
 def model(
+    client: "Client",
     action: Annotated[
         Literal["compare", "upload", "promote", "rollback", "drop"],
         Argument(help="upload puts FILE in shadow, and drop takes it out again."),
     ] = "compare",
     file: Annotated[Path | None, Argument(help="The model to upload.")] = None,
-    url: Url = None,
-    port: Port = 8000,
-    detector: Detector = None,
-    admin_token: AdminToken = None,
-    data_dir: DataDir = None,
 ) -> None:
     """Try a model in shadow, compare it with the active one, promote it, or roll back."""
     if (action == "upload") != (file is not None):
         raise LatentwatchError("upload takes a model file, and the other actions take none")
-    with connect(url, port, detector, None, admin_token, data_dir) as client:
-        if file:
-            from latentwatch.model.model import Model
+    if file:
+        from latentwatch.model.model import Model
 
-            _show(client.upload(Model.load(file, "cpu").content))
-        elif action == "drop":
-            _show(client.upload(None))
-        else:
-            actions = {"compare": client.models, "promote": client.promote}
-            _show(actions.get(action, client.roll_back)())
+        _show(client.upload(Model.load(file, "cpu").content))
+    elif action == "drop":
+        _show(client.upload(None))
+    else:
+        actions = {"compare": client.models, "promote": client.promote}
+        _show(actions.get(action, client.roll_back)())
 
 
+@with_client(ADMIN)
 def retrain(
+    client: "Client",
     output: Annotated[
         Path | None,
         setting("OUTPUT", "Also write the model and its report here.", "--output", "-o"),
@@ -50,11 +51,6 @@ def retrain(
         list[str] | None, setting("EXCLUDE", "A period that was not normal.", metavar="TIME..TIME")
     ] = None,
     device: Device = "auto",
-    url: Url = None,
-    port: Port = 8000,
-    detector: Detector = None,
-    admin_token: AdminToken = None,
-    data_dir: DataDir = None,
 ) -> None:
     """Train on the service's recent records, as its model was trained, and put that in shadow."""
     from latentwatch_cli.train import check_model_path, train_and_report
@@ -63,17 +59,15 @@ def retrain(
         check_model_path(output)
     with train_extra():
         from latentwatch_training.retraining import recent_records
-    with connect(url, port, detector, None, admin_token, data_dir) as client:
-        period = {"start": start, "until": until, "exclude": exclude or (), "device": device}
-        trained = train_and_report(*recent_records(client, **period), output)
-        _show(client.upload(trained.content))
+    period = {"start": start, "until": until, "exclude": exclude or (), "device": device}
+    trained = train_and_report(*recent_records(client, **period), output)
+    _show(client.upload(trained.content))
     print("Compare the two with `latentwatch model`, and then `latentwatch model promote`.")
 
 
 def _show(models: dict[str, Any]) -> None:
-    print(
-        ", ".join(f"{role}: {models[role] or 'none'}" for role in ("active", "shadow", "previous"))
-    )
+    roles = ("active", "shadow", "previous")
+    print(", ".join(f"{role}: {models[role] or 'none'}" for role in roles))
     if (flagged := models["flagged"]) and (records := sum(flagged.values())):
         active, shadow = (flagged["by_both"] + flagged[x] for x in ("by_active", "by_shadow"))
         print(

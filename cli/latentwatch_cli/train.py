@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Option
+from typer import Context, Option
 
 from latentwatch.errors import LatentwatchError
 from latentwatch_cli.options import (
@@ -20,7 +20,11 @@ if TYPE_CHECKING:
     from latentwatch_training.recipe import Recipe
 
 
+Names = list[str] | None  # an option that may be repeated
+
+
 def train(
+    invocation: Context,
     data: Data,
     output: Annotated[Path, Option("--output", "-o", help="The model to write, as MODEL.onnx.")],
     time_column: Annotated[str | None, Option(help="Default: found by name or content.")] = None,
@@ -28,26 +32,23 @@ def train(
     label_column: Annotated[
         str | None, Option(help="Rows where it is not 0 stay out of training, and test each size.")
     ] = None,
-    tag_column: Annotated[
-        list[str] | None, Option(help="A category to carry on events. May be repeated.")
+    tag_columns: Annotated[
+        Names, Option("--tag-column", help="A category to carry on events. May be repeated.")
     ] = None,
-    ignore: Annotated[
-        list[str] | None, Option(help="A column to leave out. May be repeated.")
-    ] = None,
+    ignore: Annotated[Names, Option(help="A column to leave out. May be repeated.")] = None,
     context: Annotated[
-        list[str] | None, Option(help="An input that explains the others and is never blamed.")
+        Names, Option(help="An input that explains the others and is never blamed.")
     ] = None,
-    counter: Annotated[
-        list[str] | None, Option(help="A running total, beyond those that are recognised.")
+    counters: Annotated[
+        Names, Option("--counter", help="A running total, beyond those that are recognised.")
     ] = None,
-    missing_value: Annotated[
-        list[float] | None, Option(help="A number that stands for no reading, such as -200.")
+    missing_values: Annotated[
+        list[float] | None,
+        Option("--missing-value", help="A number that stands for no reading, such as -200."),
     ] = None,
     start: Annotated[str | None, Option("--from", metavar="TIME", help="Train from here.")] = None,
     until: Annotated[str | None, Option(metavar="TIME", help="Train up to here.")] = None,
-    exclude: Annotated[
-        list[str] | None, Option(metavar="TIME..TIME", help="A period to leave out.")
-    ] = None,
+    exclude: Annotated[Names, Option(metavar="TIME..TIME", help="A period to leave out.")] = None,
     first: Annotated[int | None, Option(help="Train on each asset's first N rows.")] = None,
     trim: Annotated[bool, Option(help="Leave out rows that look like faults.")] = True,
     baseline: Annotated[
@@ -97,41 +98,11 @@ def train(
     from latentwatch_training.recipe import Recipe
 
     check_model_path(output, *data)
-    recipe = Recipe(
-        time_column=time_column,
-        date_order=date_order,
-        asset_column=asset_column,
-        label_column=label_column,
-        tag_columns=tag_column or (),
-        ignore=ignore or (),
-        context=context or (),
-        counters=counter or (),
-        missing_values=missing_value or (),
-        start=start,
-        until=until,
-        exclude=exclude or (),
-        first=first,
-        trim=trim,
-        baseline=baseline,
-        asset_baseline=asset_baseline,
-        network=network,
-        shape=whole_numbers(shape, "--shape"),
-        bottleneck=whole_numbers(bottleneck, "--bottleneck"),
-        hidden=whole_numbers(hidden, "--hidden"),
-        sweep_hidden=sweep_hidden,
-        scaling=scaling,
-        activation=activation,
-        output_activation=output_activation,
-        dropout=dropout,
-        loss=loss,
-        holdout=holdout,
-        steps=steps,
-        false_alarm_rate=false_alarm_rate,
-        score=score,
-        seed=seed,
-        device=device,
-    )
-    train_and_report(data, recipe, output)
+    # Every option has the name of a field of Recipe.
+    options = {name: x for name, x in invocation.params.items() if name not in ("data", "output")}
+    for name in ("shape", "bottleneck", "hidden"):
+        options[name] = whole_numbers(options[name], f"--{name}")
+    train_and_report(data, Recipe(**options), output)
 
 
 def check_model_path(output: Path, *inputs: Path) -> None:
