@@ -15,13 +15,7 @@ from latentwatch.errors import LatentwatchError
 from latentwatch.model.manifest import Blend, Calibration, Conditioning, Manifest
 from latentwatch.model.model import Model
 from latentwatch_training import export
-from latentwatch_training.calibration.blending import (
-    fit_weights,
-    initial_blend,
-    persistence,
-    residual_scale,
-    score_rows,
-)
+from latentwatch_training.calibration import blending
 from latentwatch_training.calibration.sensor_limits import stuck_limits, usual_range
 from latentwatch_training.calibration.thresholds import MIN_THRESHOLD, calibrate
 from latentwatch_training.data.preprocessing import for_serving, plan_conditioning, preprocess
@@ -31,13 +25,8 @@ from latentwatch_training.data.statistics import fill_missing, whitening
 from latentwatch_training.data.trimming import Period, as_periods, find_faults, find_outliers
 from latentwatch_training.networks.terms import extra_terms
 from latentwatch_training.recipe import Recipe
-from latentwatch_training.search.bottleneck import (
-    Progress,
-    Trial,
-    choose,
-    sweep_autoencoder,
-    sweep_pca,
-)
+from latentwatch_training.search import bottleneck
+from latentwatch_training.search.bottleneck import Progress, Trial, choose
 from latentwatch_training.search.hidden import Grid, best_layers, sweep_layers
 
 log = logging.getLogger("latentwatch")
@@ -75,15 +64,17 @@ def run_training(data: object, recipe: Recipe, progress: Progress = lambda *_: N
         raise LatentwatchError("too few rows have a baseline; give longer runs without gaps")
     trims = recipe.trim and recipe.blends
     faulty = find_faults(rows, inputs, candidates) if trims else np.zeros(len(inputs), bool)
-    splits = make_splits(rows, inputs, candidates & ~faulty, recipe)
+    normal = candidates & ~faulty
+    splits = make_splits(rows, inputs, normal, recipe)
 
     with _repeatable(recipe.seed):
         recipe, trials, pca, grid = _sweep(splits, recipe, progress)
         chosen = choose(trials, len(splits.centre))
         progress("Exporting and calibrating", 0)
-        blend = initial_blend(rows, inputs, candidates & ~faulty, splits) if recipe.blends else None
+        blend = blending.initial_blend(rows, inputs, normal, splits) if recipe.blends else None
         manifest = _manifest(rows, splits, recipe, trials, chosen, for_serving(plan), blend)
-        module = export.Exported(chosen.network, splits, recipe.loss, extra_terms(splits, manifest))
+        terms = extra_terms(splits, manifest)
+        module = export.Exported(chosen.network, splits, recipe.loss, terms)
         graph = export.to_graph(module.cpu())
 
     model = export.to_model(graph, manifest)
@@ -126,19 +117,19 @@ def _calibrated(
     held_out = np.zeros(len(inputs), bool)
     held_out[splits.held_out] = True
     if model.manifest.blend:
-        model = revised(blend=(blend := fit_weights(model, rows, splits, splits.held_out)))
+        model = revised(blend=(blend := blending.fit_weights(model, rows, splits, splits.held_out)))
         if trims:  # the network finds faults that Hotelling's distance misses
-            faulty = faulty | find_outliers(rows, score_rows(model, rows).score, held_out)
-        factor = persistence(model, rows, np.flatnonzero(held_out & ~faulty))
+            faulty = faulty | find_outliers(rows, blending.score_rows(model, rows).score, held_out)
+        factor = blending.persistence(model, rows, np.flatnonzero(held_out & ~faulty))
         model = revised(blend=msgspec.structs.replace(blend, persistence=factor))
     kept = rows.by_asset[(held_out & ~faulty)[rows.by_asset]]
-    scores = score_rows(model, rows).score
+    scores = blending.score_rows(model, rows).score
     calibration = calibrate(scores[kept])
     model = revised(
         calibration=calibration,
         threshold=calibration.threshold(model.manifest.false_alarm_rate),
         median_score=max(float(np.median(scores[kept])), MIN_THRESHOLD),
-        residual_scale=residual_scale(model, inputs[kept]),
+        residual_scale=blending.residual_scale(model, inputs[kept]),
     )
     return model, faulty, scores, kept
 
@@ -148,21 +139,19 @@ def _sweep(
 ) -> tuple[Recipe, list[Trial], list[Trial], Grid | None]:
     """Run the sweeps. Returns the best recipe, its trials, PCA's trials and the layer grid."""
     if recipe.network == "pca":
-        trials = sweep_pca(splits, recipe, recipe.bottleneck)
+        trials = bottleneck.sweep_pca(splits, recipe, recipe.bottleneck)
         return recipe, trials, trials, None
-    trials = sweep_autoencoder(splits, recipe, progress)
+    trials = bottleneck.sweep_autoencoder(splits, recipe, progress)
     grid = sweep_layers(splits, recipe, trials, progress) if recipe.sweep_hidden else None
-    size = choose(trials, len(splits.centre)).point.bottleneck
+    size = choose(trials, len(splits.centre)).size
     if grid and (layers := best_layers(grid, size)) != recipe.layers:
         recipe = replace(recipe, hidden=layers)
-        trials = sweep_autoencoder(splits, recipe, progress)
-    pca = sweep_pca(splits, recipe)
-    swept = {
-        trial.point.bottleneck for trial in trials if trial.point.bottleneck < len(splits.centre)
-    }
-    if lacking := swept - {trial.point.bottleneck for trial in pca}:
-        pca += sweep_pca(splits, recipe, list(lacking))
-    return recipe, trials, sorted(pca, key=lambda trial: trial.point.bottleneck), grid
+        trials = bottleneck.sweep_autoencoder(splits, recipe, progress)
+    pca = bottleneck.sweep_pca(splits, recipe)
+    swept = {trial.size for trial in trials if trial.size < len(splits.centre)}
+    if lacking := swept - {trial.size for trial in pca}:
+        pca += bottleneck.sweep_pca(splits, recipe, list(lacking))
+    return recipe, trials, sorted(pca, key=lambda trial: trial.size), grid
 
 
 def _use_cuda(recipe: Recipe) -> bool:
@@ -199,7 +188,7 @@ def _manifest(
         centre=tuple(splits.centre.tolist()),
         scale=tuple(splits.scale.tolist()),
         network=recipe.kind,
-        bottleneck=chosen.point.bottleneck,
+        bottleneck=chosen.size,
         hidden=recipe.layers,
         loss=recipe.loss,
         score_kind="auto" if blend else "reconstruction",

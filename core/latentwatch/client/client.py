@@ -69,6 +69,7 @@ class Client:
         self._transport = HttpTransport(
             url, detector, api_token, admin_token, data_folder(data_dir), patience
         )
+        self._request = self._transport.request
         self._detector, self._redis_url = detector, redis_url
         self._redis_transport: RedisTransport | None = None
         self._buffer = SendBuffer(lambda records: self.send(records).rejected)
@@ -145,14 +146,14 @@ class Client:
         return self._read_stream("/v1/dead-letters", last, follow=False)
 
     def resend_dead_letters(self) -> Json:
-        return self._transport.request("POST", "/v1/admin/dead-letters/resend")
+        return self._request("POST", "/v1/admin/dead-letters/resend")
 
     def reset_asset(self, asset: object) -> None:
         """Forget an asset's history and baseline, after an overhaul."""
-        self._transport.request("POST", f"/v1/admin/assets/{quote(str(asset), safe='')}/reset")
+        self._request("POST", f"/v1/admin/assets/{quote(str(asset), safe='')}/reset")
 
     def status(self) -> Json:
-        return self._transport.request("GET", "/v1/status")
+        return self._request("GET", "/v1/status")
 
     def columns(self) -> Columns:
         """The names that the active model reads."""
@@ -168,22 +169,22 @@ class Client:
     ) -> float:
         """Set the threshold, directly or by false-alarm rate. Returns the new threshold."""
         change = {"threshold": threshold, "false_alarm_rate": false_alarm_rate}
-        reply = self._transport.request("PUT", "/v1/admin/threshold", as_json(change))
+        reply = self._request("PUT", "/v1/admin/threshold", as_json(change))
         return float(reply["threshold"])
 
     def set_rules(self, **rules: float | None) -> Json:
         """Change some of the incident rules, or none. Returns them all."""
         if not rules:
-            return self._transport.request("GET", "/v1/admin/rules")
-        return self._transport.request("PUT", "/v1/admin/rules", as_json(rules))
+            return self._request("GET", "/v1/admin/rules")
+        return self._request("PUT", "/v1/admin/rules", as_json(rules))
 
     def models(self) -> Json:
-        return self._transport.request("GET", "/v1/admin/models")
+        return self._request("GET", "/v1/admin/models")
 
     def upload(self, model: bytes | None) -> Json:
         """Upload a model file's content as the shadow model. None removes the shadow."""
         method = "DELETE" if model is None else "PUT"
-        return self._transport.request(method, "/v1/admin/models/shadow", model)
+        return self._request(method, "/v1/admin/models/shadow", model)
 
     def promote(self) -> Json:
         return self._activate("promote", "shadow")
@@ -197,9 +198,7 @@ class Client:
     def _activate(self, verb: str, role: str) -> Json:
         """Activate the model in `role`. The request names its id, so a retry is idempotent."""
         wanted = self.models()[role]
-        return self._transport.request(
-            "POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""}
-        )
+        return self._request("POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""})
 
     def _store(self, part: Chunk) -> tuple[int, Mapping[int, str], Missing]:
         if isinstance(part, tuple) and self._redis_url:
@@ -208,7 +207,7 @@ class Client:
                 self._redis().append(usable, columns)
             return len(usable), batch.rejected, batch.missing(columns.sensors)
         body = part if isinstance(part, bytes) else block.encode(part[0], part[1].sensors)
-        reply = self._transport.request("POST", "/v1/records", body)
+        reply = self._request("POST", "/v1/records", body)
         rejected = {item["index"]: item["reason"] for item in reply["rejected"]}
         if isinstance(part, tuple):  # the service saw only blanks in the rows rejected here
             rejected |= part[0].rejected
@@ -229,7 +228,7 @@ class Client:
         if last is not None and not 0 <= last <= PAGE:
             raise LatentwatchError(f"last must be from 0 to {PAGE}; leave it out to read all")
         query = {"after": "0-0", "limit": PAGE} if last is None else {"limit": max(last, 1)}
-        page = self._transport.request("GET", path, query=query)  # at once: `last=0` means from now
+        page = self._request("GET", path, query=query)  # at once: `last=0` means from now
         if last == 0:
             page["entries"] = []
 
@@ -240,8 +239,6 @@ class Client:
                     if not follow:
                         return
                     time.sleep(POLL_SECONDS)
-                page = self._transport.request(
-                    "GET", path, query={"after": page["next"], "limit": PAGE}
-                )
+                page = self._request("GET", path, query={"after": page["next"], "limit": PAGE})
 
         return paginate(page)

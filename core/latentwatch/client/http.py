@@ -65,10 +65,8 @@ class HttpTransport:
             response = self._http.send(request)
         except httpx.TransportError as error:
             # If the service has never answered, a wrong URL is more likely than a restart.
-            is_permanent = not self._reached and not isinstance(
-                error, httpx.ReadError | httpx.ReadTimeout
-            )
-            raise (LatentwatchError if is_permanent else TransientError)(
+            connected = self._reached or isinstance(error, httpx.ReadError | httpx.ReadTimeout)
+            raise (TransientError if connected else LatentwatchError)(
                 f"cannot reach the service at {self._http.base_url} ({error}); "
                 "start it with `latentwatch serve`, or check its URL"
             ) from None

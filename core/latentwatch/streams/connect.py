@@ -32,9 +32,8 @@ def address(url: str) -> str:
 def _make_clients(url: str, library: Any) -> list[Any]:
     options: dict[str, Any] = {
         "protocol": 2,
-        "retry": library.retry.Retry(
-            NoBackoff(), 0
-        ),  # after a lost reply, a retry would run it twice
+        # After a lost reply, a retry would run the command twice.
+        "retry": library.retry.Retry(NoBackoff(), 0),
         "socket_timeout": 5,
         "socket_connect_timeout": 2,
         "max_connections": 4096,
@@ -53,11 +52,8 @@ def _make_clients(url: str, library: Any) -> list[Any]:
     options["ssl"] = options.pop("connection_class", None) is not None
     if topology == "cluster":
         options["startup_nodes"] = [library.cluster.ClusterNode(*node) for node in nodes]
-        return [
-            library.RedisCluster(
-                require_full_coverage=False, dynamic_startup_nodes=False, **options
-            )
-        ]
+        options |= {"require_full_coverage": False, "dynamic_startup_nodes": False}
+        return [library.RedisCluster(**options)]
     if topology != "sentinel" or not name:
         raise ValueError
     own = {key: value for key, value in options.items() if key.startswith(("ssl", "retry"))}

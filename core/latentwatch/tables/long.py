@@ -29,9 +29,8 @@ def long_columns(table: pl.DataFrame, known: list[str]) -> tuple[str, str] | Non
         return None
     known = [*known, tag, value, time_column(table) or table.columns[0]]
     others = (x for x in table.head(200) if x.name not in known and not _METADATA.search(x.name))
-    return (
-        None if any(as_numbers(column)[0].is_finite().any() for column in others) else (tag, value)
-    )
+    has_readings = any(as_numbers(column)[0].is_finite().any() for column in others)
+    return None if has_readings else (tag, value)
 
 
 def pivot(
@@ -46,11 +45,8 @@ def pivot(
     rows = table.select(
         *keys, _at=times.to_physical(), _tag=pl.col(tag).cast(pl.String), _value=values
     )
-    rows = (
-        rows.filter(pl.col("_value").is_not_nan())
-        .drop_nulls(["_at", "_tag"])
-        .sort("_at", maintain_order=True)
-    )
+    rows = rows.filter(pl.col("_value").is_not_nan()).drop_nulls(["_at", "_tag"])
+    rows = rows.sort("_at", maintain_order=True)
     notices.add("rows with no time, tag or value", len(table) - len(rows))
     tags = rows["_tag"].unique(maintain_order=True)
     if not 0 < len(tags) <= MAX_TAGS:
@@ -70,10 +66,8 @@ def pivot(
     wide = cells.pivot("_tag", index=["_at", *keys], values="_value")
 
     def forward_filled(name: str) -> pl.Expr:
-        last, since = (
-            pl.col(name).forward_fill(),
-            at - pl.when(pl.col(name).is_not_null()).then(at).forward_fill(),
-        )
+        last = pl.col(name).forward_fill()
+        since = at - pl.when(pl.col(name).is_not_null()).then(at).forward_fill()
         kept = pl.when(since <= HOLD_INTERVALS * max(usual.get(name, 0), step)).then(last)
         return kept.over(keys) if keys else kept
 

@@ -28,10 +28,6 @@ class Notices:
             self.example = self.example or f"{reprlib.repr(cells[0])} in {column!r}"
 
     def log(self) -> None:
-        for notice in self.sentences():
-            logging.getLogger("latentwatch").warning("%s", notice)
-
-    def sentences(self) -> list[str]:
         notices = list(dict.fromkeys(self.decisions))
         if self.passed_over:
             counts = ", ".join(f"{what}: {count:,}" for what, count in self.passed_over.items())
@@ -41,4 +37,5 @@ class Notices:
                 f"{self.unread_cells.total():,} cells cannot be read, such as {self.example}, and "
                 f"count as missing. They are in {listing(list(self.unread_cells))}."
             )
-        return notices
+        for notice in notices:
+            logging.getLogger("latentwatch").warning("%s", notice)

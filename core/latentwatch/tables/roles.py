@@ -42,7 +42,6 @@ class Sensor:
 class TableProfile:
     rows: int
     columns: Columns
-    label_column: str | None
     sensors: dict[str, Sensor]
     skipped: dict[str, str]  # name -> why it is not a sensor
     guessed: tuple[str, ...]  # the columns that were skipped by inference, not by request
@@ -59,11 +58,8 @@ def profile_table(
     missing_values: Sequence[float] = (),
     keep: Sequence[str] = (),
 ) -> TableProfile:
-    if table.columns[:6] == [
-        "time",
-        "asset",
-        *SESSION_FEATURES,
-    ]:  # the rest is what `sessions` kept
+    if table.columns[:6] == ["time", "asset", *SESSION_FEATURES]:
+        # This is the output of `sessions`, so the other columns are tags.
         kept = [name for name in table.columns[6:] if name not in (label_column, *ignore)]
         tag_columns = [*tag_columns, *kept]
     named = dict.fromkeys(ignore, "ignored, as asked") | dict.fromkeys(tag_columns, "a tag")
@@ -92,7 +88,7 @@ def profile_table(
             t for t in dict.fromkeys(tag_columns) if t not in ("asset", "time", "id")
         ),
     )
-    return TableProfile(len(table), columns, label_column, sensors, named | guessed, tuple(guessed))
+    return TableProfile(len(table), columns, sensors, named | guessed, tuple(guessed))
 
 
 def _profile_column(column: pl.Series, missing_values: Sequence[float], kept: bool) -> Sensor | str:
@@ -136,8 +132,5 @@ def _is_row_index(values: Floats) -> bool:
     """Whether the values rise by a constant whole step, apart from restarts and dropped rows."""
     steps = np.diff(values)
     step = np.median(steps)
-    return bool(
-        step > 0
-        and step.is_integer()
-        and np.mean(np.isclose(steps, step, rtol=1e-6, atol=0)) >= _MIN_EQUAL_STEPS
-    )
+    share = np.mean(np.isclose(steps, step, rtol=1e-6, atol=0))
+    return bool(step > 0 and step.is_integer() and share >= _MIN_EQUAL_STEPS)

@@ -58,7 +58,7 @@ def fit_weights(model: Model, rows: TrainingRows, splits: Splits, held_out: Ints
         importance["hotelling"] /= 2
     importance |= {"nearest": NEAREST_WEIGHT, "jump": JUMP_WEIGHT}
     weights = {
-        name: importance[name] / max(float(np.quantile(term, REFERENCE_QUANTILE)), 1e-6)
+        name: importance[name] / max(_reference(term), 1e-6)
         for name, term in zip(names, terms, strict=True)
     }
     return replace(
@@ -76,10 +76,7 @@ def persistence(model: Model, rows: TrainingRows, held_out: Ints) -> float:
     recent = _column(scores, lambda part: part.recent)[held_out]
     if np.mean(recent > 0) < 0.5:
         return 0.0
-    return float(
-        np.quantile(scores.score[held_out], REFERENCE_QUANTILE)
-        / np.quantile(recent[recent > 0], REFERENCE_QUANTILE)
-    )
+    return _reference(scores.score[held_out]) / _reference(recent[recent > 0])
 
 
 def residual_scale(model: Model, inputs: Floats) -> tuple[float, ...]:
@@ -88,6 +85,10 @@ def residual_scale(model: Model, inputs: Floats) -> tuple[float, ...]:
     own = np.sqrt(np.mean(residuals**2, axis=0) + MIN_SCALE**2)
     # Shrink towards the mean, or a precise sensor would be blamed for other sensors' faults.
     return tuple(np.sqrt(own * own.mean()).tolist())
+
+
+def _reference(values: Floats) -> float:
+    return float(np.quantile(values, REFERENCE_QUANTILE))
 
 
 def _term(index: int, part: ScoredGroup) -> Floats | None:

@@ -14,7 +14,7 @@ from latentwatch_training.data.statistics import effective_sample_size, fill_mis
 from latentwatch_training.recipe import Recipe
 
 GAP_PERIODS = 10  # after a gap of this many sampling periods, an asset's last records are stale
-MAX_FALL_SHARE = 0.02  # a counter may fall, without a reset, at a quarter of this rate
+MAX_FALL_SHARE = 0.005  # a counter's falls that are not resets, relative to its rises
 MIN_RISES = 20
 MIN_SAMPLES = 10  # a sensor with a smaller effective sample size counts as drifting
 MIN_DIRECTION_SAMPLES = 50  # the same for a direction; higher, as any two trends correlate
@@ -84,16 +84,10 @@ def _find_counters(rows: TrainingRows, recipe: Recipe) -> tuple[str, ...]:
     steps[np.diff(rows.slots[rows.by_asset]) != 0] = np.nan
     rises, falls = (steps > 0).sum(axis=0), (steps < 0).sum(axis=0)
     resets = ((steps < 0) & (values[1:] <= values[:-1] / 2)).sum(axis=0)
-    counts = (
-        (rises >= MIN_RISES)
-        & (falls - resets <= MAX_FALL_SHARE / 4 * rises)
-        & (resets <= rises / 5)
-    )
-    counts &= np.fmin.reduce(values) >= 0
+    found = (rises >= MIN_RISES) & (falls - resets <= MAX_FALL_SHARE * rises)
+    found &= (resets <= rises / 5) & (np.fmin.reduce(values) >= 0)
     sensors = rows.profile.columns.sensors
-    return tuple(
-        n for n, found in zip(sensors, counts, strict=True) if found or n in recipe.counters
-    )
+    return tuple(name for i, name in enumerate(sensors) if found[i] or name in recipe.counters)
 
 
 def _asset_baseline(rows: TrainingRows, plan: Conditioning, records: int) -> AssetBaseline:

@@ -152,10 +152,9 @@ def _check_sensors(found: TableProfile, recipe: Recipe) -> None:
         )
     if "body" in (*sensors, *(name for names in found.columns.meta.values() for name in names)):
         raise LatentwatchError("'body' names a stream entry's JSON; rename or --ignore that column")
-    if unusable := [
-        name for name in (*recipe.sensors, *recipe.context, *recipe.counters) if name not in sensors
-    ]:
-        raise LatentwatchError(f"{unusable[0]!r} is not a sensor: {found.skipped[unusable[0]]}")
+    for name in (*recipe.sensors, *recipe.context, *recipe.counters):
+        if name not in sensors:
+            raise LatentwatchError(f"{name!r} is not a sensor: {found.skipped[name]}")
     if set(sensors) <= set(recipe.context):
         raise LatentwatchError("every sensor is context; leave some to be watched")
     if recipe.shape and math.prod(recipe.shape) != len(sensors):

@@ -19,6 +19,7 @@ ROUNDS = 3
 ISOLATED_LENIENCY = 5.0
 ROUTINE_DAYS, ROUTINE_SHARE = 4, 0.5
 SLOT = 600  # seconds of the day
+SLOTS_A_DAY = 86_400 // SLOT
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,7 @@ def _routine(rows: TrainingRows, outliers: Mask) -> Mask:
     slots = (np.where(timed, rows.seconds, 0) // SLOT).astype(int)
 
     def days(some: Mask) -> Ints:
-        return np.bincount(
-            np.unique(slots[some & timed]) % (86_400 // SLOT), minlength=86_400 // SLOT
-        )
+        return np.bincount(np.unique(slots[some & timed]) % SLOTS_A_DAY, minlength=SLOTS_A_DAY)
 
     routine = days(outliers) >= np.maximum(ROUTINE_DAYS, ROUTINE_SHARE * days(timed))
     routine |= np.roll(routine, 1) | np.roll(routine, -1)

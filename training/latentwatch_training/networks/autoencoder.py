@@ -78,8 +78,5 @@ def _convolutions(recipe: Recipe) -> tuple[list[nn.Module], int, list[nn.Module]
         decoder[:0] = [restore, *(_activation(recipe) if decoder else [])]
         shape = tuple((length + 1) // 2 for length in shape)
     innermost = (recipe.layers[-1], *shape)
-    return (
-        [*encoder, nn.Flatten()],
-        math.prod(innermost),
-        [nn.Unflatten(1, innermost), *decoder, nn.Flatten()],
-    )
+    decoder = [nn.Unflatten(1, innermost), *decoder, nn.Flatten()]
+    return [*encoder, nn.Flatten()], math.prod(innermost), decoder

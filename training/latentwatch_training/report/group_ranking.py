@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
+
+from latentwatch.batch import Floats, Mask
 
 MIN_LIFT = 2.0  # times the rate of all the others
 SIGNIFICANCE = 0.01  # family-wise error rate for a column, if rows are independent
@@ -20,7 +21,7 @@ class Group:
     is_overrepresented: bool
 
 
-def rank_groups(column: pl.Series, flags: NDArray[np.bool_]) -> list[Group]:
+def rank_groups(column: pl.Series, flags: Mask) -> list[Group]:
     """The groups that have a flagged row, the most significant first."""
     table = pl.DataFrame({"name": column.cast(pl.String).fill_null("(blank)"), "flag": flags})
     counts = table.group_by("name").agg(rows=pl.len(), flagged=pl.sum("flag")).sort("name")
@@ -39,17 +40,11 @@ def rank_groups(column: pl.Series, flags: NDArray[np.bool_]) -> list[Group]:
         flagged / rows >= MIN_LIFT * others
     )
     order = np.lexsort((-evidence, ~is_overrepresented))
-    columns = (
-        counts["name"].to_numpy(),
-        rows.astype(int),
-        flagged.astype(int),
-        expected,
-        observed,
-        is_overrepresented,
-    )
+    names = counts["name"].to_numpy()
+    columns = names, rows.astype(int), flagged.astype(int), expected, observed, is_overrepresented
     return list(map(Group, *(values[order].tolist() for values in columns)))
 
 
-def _relative_entropy(p: NDArray[np.float64], q: NDArray[np.float64]) -> NDArray[np.float64]:
-    terms: NDArray[np.float64] = p * np.log(np.maximum(p, 1e-300) / np.maximum(q, 1e-300))
+def _relative_entropy(p: Floats, q: Floats) -> Floats:
+    terms: Floats = p * np.log(np.maximum(p, 1e-300) / np.maximum(q, 1e-300))
     return terms

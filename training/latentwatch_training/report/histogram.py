@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from latentwatch.batch import Floats
-from latentwatch_training.report.page import BLUE, GREEN, INK, ORANGE, Figure, figure
+from latentwatch_training.report.page import BLUE, GREEN, INK, ORANGE, Figure, figure, line
 
 BINS = 80
 
@@ -31,17 +31,9 @@ def score_histogram(groups: Mapping[str, Floats], threshold: float) -> Figure:
 
 
 def steps(name: str, edges: Floats, heights: Floats, colour: str) -> Figure:
-    return {
-        "name": name,
-        "x": edges,
-        "y": np.append(heights, heights[-1]),
-        "mode": "lines",
-        "line": {"shape": "hv", "color": colour, "width": 1.5},
-        "fill": "tozeroy",
-        "fillcolor": colour + "33",
-    }
+    trace = line(name, edges, np.append(heights, heights[-1]), shape="hv", color=colour, width=1.5)
+    return trace | {"fill": "tozeroy", "fillcolor": colour + "33"}
 
 
-def threshold_line(threshold: float, **ends: object) -> Figure:
-    line = {"color": INK, "dash": "dash", "width": 1.5}
-    return {"name": f"threshold {threshold:.3g}", "mode": "lines", "line": line, **ends}
+def threshold_line(threshold: float, x: object, y: object) -> Figure:
+    return line(f"threshold {threshold:.3g}", x, y, color=INK, dash="dash", width=1.5)

@@ -35,12 +35,9 @@ class ReportSample:
 
     def add(self, scores: Scores, meta: dict[str, pl.Series]) -> None:
         scored, flags, values = ~np.isnan(scores.score), scores.is_anomaly, scores.batch.values
-        for sample, chosen in (
-            (self.all_rows, scored),
-            (self.normal, scored & ~flags),
-            (self.flagged, flags),
-        ):
-            sample.add(values, chosen)
+        self.all_rows.add(values, scored)
+        self.normal.add(values, scored & ~flags)
+        self.flagged.add(values, flags)
         self.blamed.update(scores.attribution.places[:, 0].tolist())
         kept = {f"meta {key}": column for key, column in meta.items() if key != "id"}
         self.columns = {key: column.name for key, column in kept.items()}

@@ -9,14 +9,9 @@ from latentwatch.batch import Floats
 from latentwatch.formats.series import as_times
 from latentwatch.model.model import Model
 from latentwatch.offline import Summary
+from latentwatch_training.report import histogram, page
 from latentwatch_training.report.group_ranking import rank_groups
-from latentwatch_training.report.histogram import (
-    score_histogram,
-    score_range,
-    steps,
-    threshold_line,
-)
-from latentwatch_training.report.page import BLUE, GREEN, INK, ORANGE, Figure, figure, write_page
+from latentwatch_training.report.page import BLUE, GREEN, INK, ORANGE, Figure, figure, line, markers
 from latentwatch_training.report.sampling import ReportSample
 
 SPANS = 600  # along the time axis
@@ -34,14 +29,14 @@ def write_score_report(
         blamed = np.array([sample.blamed[index] for index in range(len(moves))])
         sensors = np.lexsort((~moves, -blamed))[:SENSORS].tolist()
         figures["time"] = _over_time(results, sample.columns.get("meta time", ""), threshold)
-        figures["histogram"] = score_histogram({"all rows": results["score"].to_numpy()}, threshold)
-        figures["scatter"] = _scatter(
-            model, sample.normal.rows[:POINTS], flagged[:POINTS], *sensors[:2]
-        )
+        scores, normal = results["score"].to_numpy(), sample.normal.rows
+        figures["histogram"] = histogram.score_histogram({"all rows": scores}, threshold)
+        figures["scatter"] = _scatter(model, normal[:POINTS], flagged[:POINTS], *sensors[:2])
         for rank, index in enumerate(sensors):
             figures[f"sensor-{rank}"] = _distribution(all_rows[:, index], flagged[:, index])
-    groups = {name: key for key, name in sample.columns.items() if key != "meta time"}
-    write_page(
+    flags = results["flag"].to_numpy()
+    categories = {name: key for key, name in sample.columns.items() if key != "meta time"}
+    page.write_page(
         path,
         "scored.html",
         title=path.stem,
@@ -51,10 +46,7 @@ def write_score_report(
         scored=len(results),
         flagged=summary.flagged,
         sensors=[(model.sensors[x], sample.blamed[x] / max(summary.flagged, 1)) for x in sensors],
-        groups={
-            name: rank_groups(results[key], results["flag"].to_numpy())
-            for name, key in groups.items()
-        },
+        groups={name: rank_groups(results[key], flags) for name, key in categories.items()},
         figures=figures,
     )
 
@@ -63,7 +55,7 @@ def _over_time(results: pl.DataFrame, title: str, threshold: float) -> Figure:
     times = as_times(results["meta time"]) if title else None
     if times is None or times.null_count() == len(times):
         times, title = results["row"], "Row"
-    low, high = score_range(results["score"].to_numpy(), threshold)
+    low, high = histogram.score_range(results["score"].to_numpy(), threshold)
     table = results.select("flag", pl.col("score").clip(low, high), at=times)
     at = pl.col("at").to_physical().cast(pl.Float64)
     spans = (
@@ -74,17 +66,11 @@ def _over_time(results: pl.DataFrame, title: str, threshold: float) -> Figure:
     )
     x = spans["at"].to_list() if times.dtype.is_numeric() else spans["at"].cast(pl.String).to_list()
     colours = np.where(spans["flags"].to_numpy() > 0, ORANGE, BLUE + "66")
-    highest = {
-        "y": spans["top"].to_list(),
-        "mode": "markers",
-        "marker": {"size": 5, "color": colours},
-    }
     hover = {"text": [f"{count:,} flagged" for count in spans["flags"]], "showlegend": False}
-    median = {"y": spans["middle"].to_list(), "mode": "lines", "line": {"color": BLUE, "width": 1}}
-    traces: list[Figure] = [
-        {"name": "highest", "x": x, **highest, **hover},
-        {"name": "median", "x": x, **median},
-        threshold_line(threshold, x=x[:1] + x[-1:], y=[threshold] * 2),
+    traces = [
+        markers("highest", x, spans["top"].to_list(), size=5, color=colours) | hover,
+        line("median", x, spans["middle"].to_list(), color=BLUE, width=1),
+        histogram.threshold_line(threshold, x=x[:1] + x[-1:], y=[threshold] * 2),
     ]
     return figure(traces, {"title": title}, {"title": "Score", "type": "log", "dtick": 1})
 
@@ -92,9 +78,7 @@ def _over_time(results: pl.DataFrame, title: str, threshold: float) -> Figure:
 def _bounds(*groups: Floats) -> tuple[float, float]:
     """The axis range. Values outside it, such as broken readings, are drawn at the edge."""
     valid = [values[np.abs(values) < 1e30] for values in groups]
-    ends = [
-        np.quantile(values, [0.002, 0.998], method="nearest") for values in valid if len(values)
-    ]
+    ends = [np.quantile(x, [0.002, 0.998], method="nearest") for x in valid if len(x)]
     low, high = (float(np.min(ends)), float(np.max(ends))) if ends else (0, 0)
     margin = (high - low) / 20 or abs(low) / 100 or 0.5
     return low - margin, high + margin
@@ -102,54 +86,25 @@ def _bounds(*groups: Floats) -> tuple[float, float]:
 
 def _distribution(all_rows: Floats, flagged: Floats) -> Figure:
     edges = np.linspace(*_bounds(all_rows, flagged), 51)
-    traces = [
-        steps(
-            name,
-            edges,
-            np.histogram(values.clip(edges[0], edges[-1]), edges)[0] / len(values),
-            colour,
-        )
-        for name, values, colour in (("all", all_rows, BLUE), ("flagged", flagged, ORANGE))
-        if len(values)
-    ]
+    traces = []
+    for name, values, colour in (("all", all_rows, BLUE), ("flagged", flagged, ORANGE)):
+        if len(values):
+            counts = np.histogram(values.clip(edges[0], edges[-1]), edges)[0]
+            traces.append(histogram.steps(name, edges, counts / len(values), colour))
     return figure(traces, {"exponentformat": "SI"}, {"tickformat": ".0%"}, showlegend=False)
 
 
 def _scatter(model: Model, normal: Floats, flagged: Floats, across: int, up: int) -> Figure:
     bounds = np.array([_bounds(normal[:, index], flagged[:, index]) for index in (across, up)])
+    star = {"size": 20, "symbol": "star", "line": {"color": "white", "width": 1.5}}
+    kinds = ("normal", normal, BLUE, GREEN), ("flagged", flagged, ORANGE, INK)
     clouds, centres = [], []
-    for name, values, colour, star in (
-        ("normal", normal, BLUE, GREEN),
-        ("flagged", flagged, ORANGE, INK),
-    ):
+    for name, values, colour, star_colour in kinds:
         if len(values):
-            x, y = values[:, [across, up]].clip(*bounds.T).T
-            dots = {"size": 4, "color": colour, "opacity": 0.5}
-            clouds.append(
-                {
-                    "name": name,
-                    "x": _nan_to_none(x),
-                    "y": _nan_to_none(y),
-                    "mode": "markers",
-                    "marker": dots,
-                }
-            )
-            mark = {
-                "size": 20,
-                "color": star,
-                "symbol": "star",
-                "line": {"color": "white", "width": 1.5},
-            }
-            centre = {
-                "x": [pl.Series(x, nan_to_null=True).mean()],
-                "y": [pl.Series(y, nan_to_null=True).mean()],
-                "mode": "markers",
-                "marker": mark,
-            }
-            centres.append({"name": f"centre of the {name}", **centre})
+            points = values[:, [across, up]].clip(*bounds.T)
+            x, y = (pl.Series(column, nan_to_null=True) for column in points.T)
+            clouds.append(markers(name, list(x), list(y), size=4, color=colour, opacity=0.5))
+            centre = [x.mean()], [y.mean()]
+            centres.append(markers(f"centre of the {name}", *centre, color=star_colour, **star))
     axes = ({"title": model.sensors[index], "exponentformat": "SI"} for index in (across, up))
     return figure(clouds + centres, *axes)
-
-
-def _nan_to_none(values: Floats) -> list[float | None]:
-    return pl.Series(values, nan_to_null=True).to_list()

@@ -7,17 +7,9 @@ import numpy as np
 
 from latentwatch.formats.timestamps import format_time
 from latentwatch_training.pipeline import TrainingRun
+from latentwatch_training.report import page
 from latentwatch_training.report.histogram import score_histogram
-from latentwatch_training.report.page import (
-    BLUE,
-    GREEN,
-    GREY,
-    INK,
-    ORANGE,
-    Figure,
-    figure,
-    write_page,
-)
+from latentwatch_training.report.page import BLUE, GREEN, GREY, INK, ORANGE, Figure, figure, line
 from latentwatch_training.report.verdict import give_verdict
 from latentwatch_training.search.bottleneck import Trial
 from latentwatch_training.search.hidden import Grid, influence
@@ -34,14 +26,14 @@ def write_training_report(run: TrainingRun, path: Path) -> None:
         figures["training"] = _training_curves(run)
     if run.grid:
         figures["layers"] = _layers(run.grid)
-    write_page(
+    page.write_page(
         path,
         "training.html",
         title=path.stem,
         run=run,
         manifest=manifest,
         verdict=give_verdict(run),
-        pca={trial.point.bottleneck: trial.point for trial in run.pca},
+        pca={trial.size: trial.point for trial in run.pca},
         influence=influence(run.grid) if run.grid else {},
         format_seconds=lambda seconds: (
             "" if np.isnan(seconds) else str(format_time(seconds))[:19].replace("T", " ")
@@ -50,22 +42,14 @@ def write_training_report(run: TrainingRun, path: Path) -> None:
     )
 
 
-def _curve(name: str, trials: Sequence[Trial], field: str, **line: object) -> Figure:
-    return {
-        "name": name,
-        "x": [trial.point.bottleneck for trial in trials],
-        "y": [getattr(trial.point, field) for trial in trials],
-        "mode": "lines+markers",
-        "marker": {"size": 5},
-        "line": line,
-    }
+def _curve(name: str, trials: Sequence[Trial], field: str, **style: object) -> Figure:
+    sizes, aucs = [t.size for t in trials], [getattr(t.point, field) for t in trials]
+    return line(name, sizes, aucs, **style) | {"mode": "lines+markers", "marker": {"size": 5}}
 
 
 def _size_axis(trials: Sequence[Trial]) -> Figure:
-    sizes = sorted({trial.point.bottleneck for trial in trials})
-    ticks = [
-        size for size in sizes if len(sizes) <= 8 or size & (size - 1) == 0 or size == sizes[-1]
-    ]
+    sizes = sorted({trial.size for trial in trials})
+    ticks = [x for x in sizes if len(sizes) <= 8 or x.bit_count() == 1 or x == sizes[-1]]
     return {"title": "Bottleneck size", "type": "log", "tickvals": ticks}
 
 
@@ -83,8 +67,8 @@ def _auc_by_size(run: TrainingRun) -> Figure:
     if chosen.labelled_auc is not None:
         traces.append(_curve("labelled anomalies", run.trials, "labelled_auc", color=GREEN))
     ring = {"size": 16, "color": ORANGE, "symbol": "circle-open", "line": {"width": 3}}
-    mark = {"x": [chosen.bottleneck], "y": [chosen.auc], "mode": "markers", "marker": ring}
-    traces.append({"name": f"chosen: {chosen.bottleneck}", **mark})
+    size = chosen.bottleneck
+    traces.append(page.markers(f"chosen: {size}", [size], [chosen.auc], **ring))
     return figure(traces, _size_axis([*run.trials, *run.pca]), {"title": "AUC"})
 
 
@@ -96,20 +80,17 @@ def _neighbours(run: TrainingRun) -> list[tuple[Trial, str]]:
 
 
 def _name(trial: Trial, run: TrainingRun) -> str:
-    return f"size {trial.point.bottleneck}" + " (chosen)" * (trial is run.chosen)
+    return f"size {trial.size}" + " (chosen)" * (trial is run.chosen)
 
 
 def _roc_curves(run: TrainingRun) -> Figure:
-    def trace(name: str, trial: Trial, **line: object) -> Figure:
-        x, y = np.round(trial.roc, 5)
-        return {"name": name, "x": x, "y": y, "mode": "lines", "line": line}
+    def trace(name: str, trial: Trial, **style: object) -> Figure:
+        return line(name, *np.round(trial.roc, 5), **style)
 
     traces = [trace(_name(trial, run), trial, color=colour) for trial, colour in _neighbours(run)]
     if run.recipe.network != "pca":
         best = max(run.pca, key=lambda trial: round(trial.point.auc, 4))
-        traces.append(
-            trace(f"PCA, size {best.point.bottleneck}", best, color=INK, dash="dot", width=1)
-        )
+        traces.append(trace(f"PCA, size {best.size}", best, color=INK, dash="dot", width=1))
     x = {"title": "Normal rows flagged", "tickformat": ".0%"}
     return figure(traces, x, {"title": "Permuted rows flagged", "tickformat": ".0%"})
 
@@ -118,13 +99,10 @@ def _training_curves(run: TrainingRun) -> Figure:
     traces: list[Figure] = []
     for trial, colour in _neighbours(run):
         assert trial.curves
-        shared = {"x": trial.curves.steps, "mode": "lines", "legendgroup": colour}
-        shared["name"] = _name(trial, run)
-        dotted = {"color": colour, "dash": "dot", "width": 1}
-        traces += [
-            {"y": trial.curves.validation, "line": {"color": colour}, **shared},
-            {"y": trial.curves.calibration, "line": dotted, "showlegend": False, **shared},
-        ]
+        name, curves, group = _name(trial, run), trial.curves, {"legendgroup": colour}
+        solid = line(name, curves.steps, curves.validation, color=colour)
+        dotted = line(name, curves.steps, curves.calibration, color=colour, dash="dot", width=1)
+        traces += [solid | group, dotted | group | {"showlegend": False}]
     return figure(traces, {"title": "Step"}, {"title": "Mean reconstruction error", "type": "log"})
 
 

@@ -42,6 +42,10 @@ class Trial:
     curves: Curves | None  # PCA has none
     roc: tuple[Floats, Floats]
 
+    @property
+    def size(self) -> int:
+        return self.point.bottleneck
+
 
 def sweep_autoencoder(splits: Splits, recipe: Recipe, progress: Progress) -> list[Trial]:
     def try_sizes(sizes: Sequence[int]) -> list[Trial]:
@@ -51,9 +55,8 @@ def sweep_autoencoder(splits: Splits, recipe: Recipe, progress: Progress) -> lis
         for stack in stacks:
             stage = f"Training size{'s' * (len(stack) > 1)} {', '.join(map(str, stack))}"
             fits = fit(stack, splits, recipe, partial(progress, stage))
-            trials += [
-                _evaluate(size, *one, splits, recipe) for size, one in zip(stack, fits, strict=True)
-            ]
+            for size, (network, curves) in zip(stack, fits, strict=True):
+                trials.append(_evaluate(size, network, curves, splits, recipe))
         return trials
 
     narrowest = MAX_DEFAULT_SIZE if recipe.shape else recipe.layers[-1]
@@ -79,7 +82,7 @@ def sweep_pca(splits: Splits, recipe: Recipe, sizes: Sequence[int] = ()) -> list
 
 def choose(trials: Sequence[Trial], sensors: int) -> Trial:
     """The smallest size that is as good as the best. Sizes that do not compress come last."""
-    trials = [trial for trial in trials if trial.point.bottleneck < sensors] or trials
+    trials = [trial for trial in trials if trial.size < sensors] or trials
     miss = 1 - np.array([(trial.point.auc, trial.point.one_column_auc) for trial in trials])
     best = miss.min(axis=0)
     allowed = np.minimum(FACTOR * best, best + MAX_LEAD_LOST * np.abs(0.5 - best)) + SLACK
@@ -88,7 +91,7 @@ def choose(trials: Sequence[Trial], sensors: int) -> Trial:
     excess = np.maximum((miss / allowed).max(axis=1), shortfall)
     # If no size passes every test, choose the closest.
     good = [trial for trial, x in zip(trials, excess, strict=True) if x <= max(1, excess.min())]
-    return min(good, key=lambda trial: trial.point.bottleneck)
+    return min(good, key=lambda trial: trial.size)
 
 
 def _search(
@@ -98,9 +101,9 @@ def _search(
     trials: list[Trial] = []
     sizes = sorted(set(given)) or _coarse(largest)
     while sizes:
-        trials = sorted(trials + try_sizes(sizes), key=lambda trial: trial.point.bottleneck)
-        chosen = choose(trials, largest + 1).point.bottleneck
-        below = max((t.point.bottleneck for t in trials if t.point.bottleneck < chosen), default=0)
+        trials = sorted(trials + try_sizes(sizes), key=lambda trial: trial.size)
+        chosen = choose(trials, largest + 1).size
+        below = max((t.size for t in trials if t.size < chosen), default=0)
         spread = set(np.linspace(below, chosen, FINE_SIZES + 2).round().astype(int).tolist())
         sizes = [] if given else sorted(spread - {below, chosen})
     return trials

@@ -21,14 +21,14 @@ def sweep_layers(
     splits: Splits, recipe: Recipe, trials: Sequence[Trial], progress: Progress
 ) -> Grid:
     """Try each width and depth at the chosen size, and at a few across the sweep."""
-    swept = [trial.point.bottleneck for trial in trials]
+    swept = [trial.size for trial in trials]
     spread = np.linspace(0, len(swept) - 1, SIZES - 1).round().astype(int)
-    chosen = choose(trials, len(splits.centre)).point.bottleneck
+    chosen = choose(trials, len(splits.centre)).size
     sizes = {chosen, *(swept[index] for index in spread)}
     grid: dict[Layers, Sequence[Trial]] = {}
     for layers in _shapes(recipe):
         if layers == recipe.layers:
-            grid[layers] = [trial for trial in trials if trial.point.bottleneck in sizes]
+            grid[layers] = [trial for trial in trials if trial.size in sizes]
             continue
 
         def named(stage: str, done: float, layers: Layers = layers) -> None:
@@ -41,7 +41,7 @@ def sweep_layers(
 
 def best_layers(grid: Grid, bottleneck: int) -> Layers:
     def total_auc(layers: Layers) -> float:
-        [point] = [trial.point for trial in grid[layers] if trial.point.bottleneck == bottleneck]
+        [point] = [trial.point for trial in grid[layers] if trial.size == bottleneck]
         return point.auc + point.one_column_auc
 
     return max(grid, key=total_auc)
