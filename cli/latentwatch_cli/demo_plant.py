@@ -138,15 +138,11 @@ def _summarise(client: Client, events: list[Json], shift: int) -> None:
         second = (when - _start(shift)).total_seconds()
         during = (f for f in faults if f.asset == event["asset"] and f.start <= second < f.stop)
         blamed[next(during, None)][event["top_sensors"][0]["name"]] += 1
-    rows = [
-        [
-            f"{fault.asset}, {fault.kind}",
-            fault.stop - fault.start,
-            blamed[fault].total(),
-            " ".join(name for name, _ in blamed[fault].most_common(1)),
-        ]
-        for fault in faults
-    ]
+    rows: list[list[object]] = []
+    for fault in faults:
+        counts, records = blamed[fault], fault.stop - fault.start
+        top_sensor = counts.most_common(1)[0][0] if counts else ""
+        rows.append([f"{fault.asset}, {fault.kind}", records, counts.total(), top_sensor])
     healthy = SHIFT * PUMPS - sum(fault.stop - fault.start for fault in faults)
     rows.append(["healthy, or just repaired", f"{healthy:,}", blamed[None].total(), ""])
     terminal.show_table(["", "Records", "Flagged", "Sensor blamed most"], rows, left=[0, 3])

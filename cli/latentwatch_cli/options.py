@@ -47,9 +47,8 @@ def whole_numbers(text: str | None, option: str) -> tuple[int, ...]:
 
 def rule_values(texts: list[str] | None) -> dict[str, Any]:
     try:
-        return {
-            name.replace("-", "_"): json.loads(x) for name, x in (t.split("=") for t in texts or ())
-        }
+        pairs = (text.split("=") for text in texts or ())
+        return {name.replace("-", "_"): json.loads(value) for name, value in pairs}
     except ValueError:
         raise LatentwatchError("write each rule as NAME=NUMBER, such as on_delay=5") from None
 

@@ -5,15 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from latentwatch_cli.options import (
-    Data,
-    DateOrder,
-    Device,
-    Output,
-    check_overwrite,
-    rule_values,
-    train_extra,
-)
+from latentwatch_cli import options
+from latentwatch_cli.options import Data, DateOrder, Device, Output, check_overwrite
 
 
 def score(
@@ -51,7 +44,7 @@ def score(
     with terminal.progress(quiet=True) as advance:
         observers: list[Observer] = [lambda *_: advance("Scoring", reader.done)]
         if report:
-            with train_extra():
+            with options.train_extra():
                 from latentwatch_training.report.sampling import ReportSample
                 from latentwatch_training.report.scored import write_score_report
             sample = ReportSample()
@@ -62,7 +55,7 @@ def score(
 
             check_output(incidents)
             check_overwrite(incidents, model, output, *data)
-            backtest = Backtest(Tracker(loaded, threshold, read_rules(rule_values(rule))))
+            backtest = Backtest(Tracker(loaded, threshold, read_rules(options.rule_values(rule))))
         summary = score_files(
             loaded, reader, data, output, threshold, tag_column or [], backtest, observers
         )

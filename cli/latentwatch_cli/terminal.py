@@ -62,13 +62,13 @@ def show_table(
 
 def show_model(manifest: Manifest, pca: Sequence[SweepPoint] = ()) -> None:
     best = max(manifest.sweep, key=lambda point: (point.auc, point.one_column_auc))
+    pca_auc = {point.bottleneck: point.auc for point in pca}
     columns: dict[str, list[float | None]] = {
         "AUC": [point.auc for point in manifest.sweep],
         "AUC, one column": [point.one_column_auc for point in manifest.sweep],
         "AUC, labelled": [point.labelled_auc for point in manifest.sweep],
+        "PCA's AUC": [pca_auc.get(point.bottleneck) for point in manifest.sweep],
     }
-    baseline = {point.bottleneck: point.auc for point in pca}
-    columns["PCA's AUC"] = [baseline.get(point.bottleneck) for point in manifest.sweep]
     columns = {name: values for name, values in columns.items() if any(values)}
     rows = []
     for point, *values in zip(manifest.sweep, *columns.values(), strict=True):
@@ -109,9 +109,8 @@ def event_line(event: Mapping[str, Any]) -> str:
 
 
 def incident_line(entry: Mapping[str, Any]) -> str:
-    about = ", ".join(entry["sensors"]) or next(
-        (sensor["name"] for sensor in entry["top_sensors"]), None
-    )
+    top_sensor = next((sensor["name"] for sensor in entry["top_sensors"]), None)
+    about = ", ".join(entry["sensors"]) or top_sensor
     parts = [entry["time"], entry["asset"], f"{entry['kind']} {entry['state']}", about]
     if entry["state"] == "closed":
         parts.append(f"after {entry['duration_seconds']:,.0f} s")

@@ -39,13 +39,9 @@ def daily_features(
     require_columns(table, (asset_column, start_column, end_column, *keep))
     if taken := [name for name in keep if name in ("time", "asset", *SESSION_FEATURES)]:
         raise LatentwatchError(f"the output has its own column {listing(taken)}; rename the log's")
-    sessions = pl.DataFrame(
-        {
-            "asset": table[asset_column],
-            "start": _local_times(table[start_column], time_zone),
-            "end": _local_times(table[end_column], time_zone),
-        }
-    ).with_row_index("row")
+    start, end = (_local_times(table[name], time_zone) for name in (start_column, end_column))
+    sessions = pl.DataFrame({"asset": table[asset_column], "start": start, "end": end})
+    sessions = sessions.with_row_index("row")
     days = _features(_split_at_midnight(_usable(sessions)))
     kept = [table[name].gather(days["row"]) for name in keep]
     return days.drop("row").hstack(kept)

@@ -23,16 +23,13 @@ OPSET = 20
 class Exported(nn.Module):
     """The exported module: maps readings to the score's terms and the scaled reconstruction."""
 
-    centre: Tensor
-    gain: Tensor
-
     def __init__(
         self, network: nn.Module, splits: Splits, loss: str, terms: Mapping[str, nn.Module]
     ) -> None:
         super().__init__()
         self.network, self.loss, self.terms = network, loss, nn.ModuleDict(terms)
-        self.register_buffer("centre", torch.from_numpy(splits.centre))
-        self.register_buffer("gain", torch.from_numpy(1 / splits.scale))
+        self.centre = nn.Buffer(torch.from_numpy(splits.centre))
+        self.gain = nn.Buffer(torch.from_numpy(1 / splits.scale))
 
     def forward(self, values: Tensor) -> tuple[Tensor, ...]:
         scaled = ((values - self.centre) * self.gain).float()  # float64 until it is centred
@@ -74,9 +71,8 @@ def check(model: Model, module: Exported, values: Floats) -> None:
         with torch.no_grad():
             expected = torch.stack(module(torch.from_numpy(rows))[:-1]).numpy()
         # Compare square roots: rounding error scales with the readings, not with the residuals.
-        if not np.allclose(
-            np.sqrt(model.graph.terms(rows)), np.sqrt(expected), rtol=1e-3, atol=1e-2
-        ):
+        actual = model.graph.terms(rows)
+        if not np.allclose(np.sqrt(actual), np.sqrt(expected), rtol=1e-3, atol=1e-2):
             raise LatentwatchError(
                 "the exported model's scores differ from torch's, so it was not written; "
                 "check the installed versions of torch, onnx and onnxruntime"

@@ -24,9 +24,8 @@ def recent_records(client: Client, **options: Any) -> tuple[pl.DataFrame, Recipe
         raise LatentwatchError("the service has kept no records yet; send some, and wait a moment")
     batch = Batch.concatenate(batches)
     table = pl.DataFrame(batch.values, list(manifest.sensors), orient="row")
-    table = table.with_columns(
-        pl.Series(manifest.time_column or "time", to_seconds(batch.meta["time"]))
-    )
+    times = pl.Series(manifest.time_column or "time", to_seconds(batch.meta["time"]))
+    table = table.with_columns(times)
     if manifest.asset_column:
         table = table.with_columns(pl.Series(manifest.asset_column, batch.assets()))
     table = table.with_columns(pl.lit("").alias(tag) for tag in manifest.tag_columns)

@@ -197,8 +197,8 @@ class Client:
 
     def _activate(self, verb: str, role: str) -> Json:
         """Activate the model in `role`. The request names its id, so a retry is idempotent."""
-        wanted = self.models()[role]
-        return self._request("POST", f"/v1/admin/models/{verb}", query={"model": wanted or ""})
+        query = {"model": self.models()[role] or ""}
+        return self._request("POST", f"/v1/admin/models/{verb}", query=query)
 
     def _store(self, part: Chunk) -> tuple[int, Mapping[int, str], Missing]:
         if isinstance(part, tuple) and self._redis_url:
@@ -219,9 +219,8 @@ class Client:
             from latentwatch.client.redis import RedisTransport
 
             url = self._redis_url or self._transport.local_secret(REDIS_URL, "redis_url")
-            self._redis_transport = RedisTransport(
-                url, self._detector or self.status()["detector"], self._patience
-            )
+            detector = self._detector or self.status()["detector"]
+            self._redis_transport = RedisTransport(url, detector, self._patience)
         return self._redis_transport
 
     def _read_stream(self, path: str, last: int | None, follow: bool) -> Iterator[Json]:

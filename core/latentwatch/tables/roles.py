@@ -79,14 +79,13 @@ def profile_table(
             sensors[column.name] = found
         else:
             guessed[column.name] = found
+    tags = tuple(tag for tag in dict.fromkeys(tag_columns) if tag not in ("asset", "time", "id"))
     columns = Columns(
         sensors=tuple(sensors),
         asset_column=asset_column,
         time_column=time_column,
         missing_values=tuple(map(float, missing_values)),
-        tag_columns=tuple(
-            t for t in dict.fromkeys(tag_columns) if t not in ("asset", "time", "id")
-        ),
+        tag_columns=tags,
     )
     return TableProfile(len(table), columns, sensors, named | guessed, tuple(guessed))
 
@@ -104,13 +103,8 @@ def _profile_column(column: pl.Series, missing_values: Sequence[float], kept: bo
         if is_text.sum() > len(finite):
             return f"text, such as {reprlib.repr(str(column.filter(is_text)[0]))}"
         return f"mostly empty: {len(finite):,} of {len(column):,} rows hold a number"
-    sensor = Sensor(
-        len(finite),
-        float(finite.min()),
-        float(finite.max()),
-        len(column) - len(finite),
-        pl.Series(finite).n_unique(),
-    )
+    missing, distinct = len(column) - len(finite), pl.Series(finite).n_unique()
+    sensor = Sensor(len(finite), float(finite.min()), float(finite.max()), missing, distinct)
     if kept:
         return sensor
     if _LABEL_NAME.fullmatch(column.name) and _are_whole(finite):

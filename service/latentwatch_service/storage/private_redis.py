@@ -112,10 +112,9 @@ def fetch_server(package: str, versions: str) -> str:
         if not (prefix / "complete").exists():
             log.warning("Fetching %s from conda-forge into %s, once.", package, prefix)
             try:
+                install = _install(f"{package} {versions}", prefix, cache)
                 with ThreadPoolExecutor(1) as thread:  # the caller may be running an event loop
-                    thread.submit(
-                        asyncio.run, _install(f"{package} {versions}", prefix, cache)
-                    ).result()
+                    thread.submit(asyncio.run, install).result()
             except Exception as error:  # rattler's errors share no narrower class
                 raise LatentwatchError(
                     f"no Redis is installed, and fetching {package} failed ({error}); "

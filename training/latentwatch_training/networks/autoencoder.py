@@ -18,13 +18,10 @@ class Clamp(nn.Module):
     its error over healthy sensors. Behind a clamp, the whole excess stays in that one residual.
     """
 
-    low: Tensor
-    high: Tensor
-
     def __init__(self, calibration: Tensor) -> None:
         super().__init__()
-        self.register_buffer("low", calibration.amin(0))
-        self.register_buffer("high", calibration.amax(0))
+        self.low = nn.Buffer(calibration.amin(0))
+        self.high = nn.Buffer(calibration.amax(0))
 
     def forward(self, values: Tensor) -> Tensor:
         return torch.minimum(torch.maximum(values, self.low), self.high)

@@ -30,9 +30,8 @@ class Hotelling(nn.Module):
         super().__init__()
         weight = torch.from_numpy(whitening).T
         self.whiten = nn.Linear(*weight.shape)
-        self.whiten.load_state_dict(
-            {"weight": weight, "bias": -weight @ calibration.double().mean(0)}
-        )
+        bias = -weight @ calibration.double().mean(0)
+        self.whiten.load_state_dict({"weight": weight, "bias": bias})
 
     def forward(self, scaled: Tensor) -> Tensor:
         whitened: Tensor = self.whiten(scaled)
@@ -45,12 +44,10 @@ class Nearest(nn.Module):
     One clustering depends much on luck, so this is the mean over several.
     """
 
-    prototypes: Tensor
-
     def __init__(self, calibration: Tensor) -> None:
         super().__init__()
-        self.register_buffer(
-            "prototypes", torch.stack([_cluster(calibration) for _ in range(CLUSTERINGS)])
+        self.prototypes = nn.Buffer(
+            torch.stack([_cluster(calibration) for _ in range(CLUSTERINGS)])
         )
 
     def forward(self, scaled: Tensor) -> Tensor:
