@@ -8,10 +8,10 @@ import secrets
 import signal
 import socket
 import sys
-from collections.abc import Mapping
 from contextlib import ExitStack
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from latentwatch.errors import LatentwatchError
 from latentwatch.local import ADMIN_TOKEN, REDIS_URL
@@ -38,49 +38,40 @@ def serve(config: Config) -> None:
         if config.redis_url:
             url, replica = config.redis_url, secrets.token_hex(8)
         else:
-            # The folder's lock admits one service, so its successor may take up its leases at once.
+            # The folder's lock admits one service, so a restart may take its leases at once.
             url, replica = _start_private_redis(config, stack), "private"
+
+        async def run() -> None:
+            async with running(config, models, url, replica, _webhook(config)) as supervisors:
+                await _serve_http(create_app(supervisors, authenticator), config.host, listener)
+
         with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
-            runner.run(_run(config, models, url, replica, authenticator, listener))
+            runner.run(run())
     log.info("Stopped.")
 
 
-async def _run(
-    config: Config,
-    models: Mapping[str, Model],
-    url: str,
-    replica: str,
-    authenticator: Authenticator,
-    listener: socket.socket,
-) -> None:
-    async with running(config, models, url, replica, _webhook(config)) as supervisors:
-        server = uvicorn.Server(
-            uvicorn.Config(
-                create_app(supervisors, authenticator),
-                interface="asgi3",
-                http="httptools",
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                log_level="error",
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                timeout_keep_alive=KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=GRACE_SECONDS,
-            )
-        )
-        # uvicorn raises the signal again once it has stopped, which must not cut the rest short.
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
-        gc.freeze()  # what start-up made never becomes garbage, so no collection need visit it
-        gc.set_threshold(20_000)  # a batch is thousands of short-lived lists, and none is a cycle
-        host = f"[{config.host}]" if ":" in config.host else config.host
-        address = f"http://{host}:{listener.getsockname()[1]}"
-        log.info(
-            "Listening on %s, with the dashboard there and the API at %s/docs", address, address
-        )
-        await server.serve([listener])
+async def _serve_http(app: ASGIApp, host: str, listener: socket.socket) -> None:
+    settings = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=GRACE_SECONDS,
+    )
+    server = uvicorn.Server(settings)
+    # uvicorn raises the signal again once it has stopped, which must not cut the rest short.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
+    gc.freeze()  # objects from start-up never become garbage, so collections can skip them
+    gc.set_threshold(20_000)  # a batch is thousands of short-lived lists, and none is a cycle
+    address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    log.info("Listening on %s, with the dashboard there and the API at %s/docs", address, address)
+    await server.serve([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -104,13 +95,11 @@ def _admin_token(config: Config) -> str:
 def _webhook(config: Config) -> Webhook | None:
     if not config.webhook_url:
         return None
-    if config.webhook_secret:
-        return Webhook.of(config.webhook_url, config.webhook_secret)
-    path, fresh = config.data_dir / "webhook-secret", base64.b64encode(secrets.token_bytes(32))
-    log.info("The webhook's secret is in %s", path)
-    return Webhook.of(
-        config.webhook_url, secret_files.read_or_create(path, f"whsec_{fresh.decode()}")
-    )
+    if not (secret := config.webhook_secret):
+        path, fresh = config.data_dir / "webhook-secret", base64.b64encode(secrets.token_bytes(32))
+        secret = secret_files.read_or_create(path, f"whsec_{fresh.decode()}")
+        log.info("The webhook's secret is in %s", path)
+    return Webhook.of(config.webhook_url, secret)
 
 
 def _start_private_redis(config: Config, stack: ExitStack) -> str:
@@ -119,8 +108,6 @@ def _start_private_redis(config: Config, stack: ExitStack) -> str:
     from latentwatch_service.storage.private_redis import private_redis
 
     url = stack.enter_context(private_redis(config.data_dir))
-    log.info(
-        "A private Redis runs at %s. Connect with the URL in %s",
-        *(connect.address(url), config.data_dir / REDIS_URL),
-    )
+    address, path = connect.address(url), config.data_dir / REDIS_URL
+    log.info("A private Redis runs at %s. Connect with the URL in %s", address, path)
     return url

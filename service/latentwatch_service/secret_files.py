@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from latentwatch.errors import LatentwatchError
@@ -15,18 +16,12 @@ def read_or_create(path: Path, first_value: str) -> str:
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # mode 0600
                 print(first_value, file=draft, flush=True)
                 os.fsync(draft)
-                os.link(draft.name, path)
-    except OSError as error:
-        if not path.exists():
-            raise LatentwatchError(
-                f"cannot write {path}: {error.strerror}; choose another --data-dir"
-            ) from None
-    try:
+                with suppress(FileExistsError):
+                    os.link(draft.name, path)
         value = path.read_text().strip()
     except OSError as error:
-        raise LatentwatchError(
-            f"cannot read {path}: {error.strerror}; choose another --data-dir"
-        ) from None
+        message = f"cannot use {path}: {error.strerror}; choose another --data-dir"
+        raise LatentwatchError(message) from None
     if not value:
         raise LatentwatchError(f"{path} is empty; delete it, and a new one is made")
     return value

@@ -98,6 +98,4 @@ def _read(response: httpx.Response) -> Json:
     try:
         return msgspec.json.decode(response.content, type=dict)
     except msgspec.DecodeError:
-        raise LatentwatchError(
-            "the reply is not JSON; check that the URL is latentwatch's"
-        ) from None
+        raise LatentwatchError("the reply is not JSON; check the service's URL") from None

@@ -27,8 +27,9 @@ MAX_HISTORY_BYTES = 24 * 2**20
 class Model:
     """One ONNX file, which holds the normalisation, the network, the score and the manifest.
 
-    model = Model.load("pumps.onnx")
-    print(model.sensors, model.score("today.csv").is_anomaly)
+    Example:
+        model = Model.load("pumps.onnx")
+        print(model.sensors, model.score("today.csv").is_anomaly)
     """
 
     def __init__(
@@ -49,9 +50,8 @@ class Model:
         self.graph = Graph(self.runtime, self.manifest)
         manifest, prefix = self.manifest, f"{self.id}:"
         self.scorer = Scorer(self.graph, manifest, prefix)
-        self.preprocessor = Preprocessor(
-            manifest.conditioning, self.sensors, prefix, manifest.context
-        )
+        plan = manifest.conditioning
+        self.preprocessor = Preprocessor(plan, self.sensors, prefix, manifest.context)
         self.has_history = bool(self.preprocessor.state or self.scorer.state)
         sensor_bytes = 12 + (8 * (BUCKETS + 5) if self.preprocessor.state else 0)
         asset_bytes = 200 + sensor_bytes * len(self.sensors)
@@ -95,9 +95,8 @@ class Model:
             batch, seconds = validated(as_matrix(data, self.sensors), {}, self.manifest), None
         else:
             batch, seconds = self._read_table(data)
-        return self.score_batch(
-            batch, threshold, History() if history is None else history, seconds
-        )
+        history = History() if history is None else history
+        return self.score_batch(batch, threshold, history, seconds)
 
     def score_batch(
         self, batch: Batch, threshold: float, history: History | None, seconds: Floats | None = None

@@ -13,7 +13,7 @@ from latentwatch.model.state import StateArray
 from latentwatch.runs import Runs
 
 BUCKETS = 5  # in a trailing baseline. Their median ignores a bucket that holds a spike.
-FEWEST_BUCKETS = 3
+MIN_BUCKETS = 3
 SKIPPED_PERIODS = 1.5  # after a longer pause, a counter's step covers several records
 
 
@@ -151,6 +151,6 @@ class _Detrending:
         recent.sort(axis=1)  # NaN goes last
         known = np.sum(~np.isnan(recent), axis=1, keepdims=True)
         middle = np.take_along_axis(recent, np.concatenate([(known - 1) // 2, known // 2], 1), 1)
-        medians = np.where(known[:, 0] >= FEWEST_BUCKETS, middle.mean(axis=1), np.nan)
+        medians = np.where(known[:, 0] >= MIN_BUCKETS, middle.mean(axis=1), np.nan)
         by_record: Floats = medians[np.cumsum(starts_piece) - 1]
         return by_record

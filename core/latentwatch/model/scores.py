@@ -31,8 +31,9 @@ class ScoredGroup:
 class Scores:
     """One entry for each input row, in order. A rejected row's score is NaN.
 
-    scores = model.score("today.csv")
-    print(scores.score[scores.is_anomaly], scores["reconstruction_error"], scores.rejected)
+    Example:
+        scores = model.score("today.csv")
+        print(scores.score[scores.is_anomaly], scores["reconstruction_error"], scores.rejected)
     """
 
     score: Floats

@@ -31,11 +31,12 @@ class _Saved(msgspec.Struct):
 
 
 class History:
-    """What scoring remembers of each asset. Use one to score a stream in pieces:
+    """What scoring remembers of each asset. Use one to score a stream in pieces.
 
-    history = History()
-    for piece in pieces:
-        scores = model.score(piece, history=history)
+    Example:
+        history = History()
+        for piece in pieces:
+            scores = model.score(piece, history=history)
     """
 
     def __init__(self) -> None:

@@ -20,6 +20,10 @@ class Keys:
         self.audit = self._prefix + "audit"
         self.replicas = self._prefix + "replicas"
 
+    def named(self, *names: str) -> dict[str, str]:
+        """Some of the keys above by attribute name, which is also their name in the scripts."""
+        return {name: getattr(self, name) for name in names}
+
     def records(self, partition: int) -> str:
         return self._prefix + (f"records:{partition}" if partition else "records")
 

@@ -14,7 +14,7 @@ import polars as pl
 
 from latentwatch.columns import UNKNOWN, Columns, DateOrder
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.formats.names import spellings
+from latentwatch.formats.names import fold, spellings
 from latentwatch.formats.series import starts_with_year
 from latentwatch.tables.files import files_at, parquet_pieces, text_of
 from latentwatch.tables.long import long_columns, pivot
@@ -87,7 +87,7 @@ class Reader:
         """A request's body: plain text only, since an archive could unpack to any size."""
         source = io.BytesIO(content)
         try:
-            pieces = list(self._shaped(lambda notices: self._text(source, notices)))
+            pieces = list(self._normalised(lambda notices: self._text(source, notices)))
         except _READ_ERRORS as error:
             raise LatentwatchError(str(error).partition("\n")[0]) from None
         if not pieces:
@@ -96,7 +96,7 @@ class Reader:
 
     def read_frame(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Parse a frame's dates, and pivot it if it is long, as for a file."""
-        [table] = self._shaped(lambda _: iter([frame]))
+        [table] = self._normalised(lambda _: iter([frame]))
         self.notices.log()
         return table
 
@@ -106,18 +106,20 @@ class Reader:
         if magic == b"PAR1":
             table, seen = pl.scan_parquet(source.name, glob=False), 0
             rows = table.select(pl.len()).collect().item()
-            for piece in self._shaped(lambda _: parquet_pieces(table, rows)):
+            for piece in self._normalised(lambda _: parquet_pieces(table, rows)):
                 yield piece, (seen := seen + len(piece)) / rows
             return
         text = text_of(source, magic, self.notices)
-        for piece in self._shaped(lambda notices: self._text(text, notices)):
+        for piece in self._normalised(lambda notices: self._text(text, notices)):
             yield piece, source.tell() / size
 
     def _text(self, source: IO[bytes], notices: Notices) -> Iterator[pl.DataFrame]:
         source.seek(0)
         return read_text(source, self._columns, notices)
 
-    def _shaped(self, raw: Callable[[Notices], Iterator[pl.DataFrame]]) -> Iterator[pl.DataFrame]:
+    def _normalised(
+        self, raw: Callable[[Notices], Iterator[pl.DataFrame]]
+    ) -> Iterator[pl.DataFrame]:
         pieces = raw(self.notices)
         first = next(pieces, None)
         if first is None:
@@ -126,9 +128,7 @@ class Reader:
         for dates in find_dates(first, self._times, self._names):
             order = dates.order(first, self._date_order, self.notices)
             if order is None:  # later dates may settle it
-                whole = pl.concat(
-                    self._renamed(piece).select(dates.name) for piece in raw(Notices())
-                )
+                whole = pl.concat(self._renamed(x).select(dates.name) for x in raw(Notices()))
                 order = dates.order(whole, None, self.notices)
                 order = order or dates.trained_order(whole, self._columns.date_order, self.notices)
                 pieces = raw(Notices())
@@ -136,18 +136,18 @@ class Reader:
             orders[dates] = order
             self.order_found = None if starts_with_year(first[dates.name]) else order
             self.clock_column = dates.clock if dates.is_named else None
-        shaped = (self._tidied(piece, orders) for piece in chain([first], pieces))
+        cleaned = (self._cleaned(piece, orders) for piece in chain([first], pieces))
         long = long_columns(first, self._names)
         if long is None or long[1] in self._columns.sensors:
-            yield from shaped
+            yield from cleaned
             return
-        table = pl.concat(shaped, how="diagonal_relaxed")
-        keys = [x for x in table.columns if x.lower() == "asset" or x == self._columns.asset_column]
+        table = pl.concat(cleaned, how="diagonal_relaxed")
+        keys = [x for x in table.columns if fold(x) == "asset" or x == self._columns.asset_column]
         time = next(filter(table.__contains__, self._times), time_column(table)) or table.columns[0]
         self.long_time = time
         yield self._renamed(pivot(table, *long, time, keys, self.notices))
 
-    def _tidied(self, piece: pl.DataFrame, orders: dict[Dates, DateOrder]) -> pl.DataFrame:
+    def _cleaned(self, piece: pl.DataFrame, orders: dict[Dates, DateOrder]) -> pl.DataFrame:
         if piece.width and piece.to_series().has_nulls():
             kept = piece.filter(pl.any_horizontal(pl.all().is_not_null()))
             self.notices.add("empty rows", len(piece) - len(kept))

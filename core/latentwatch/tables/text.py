@@ -1,10 +1,11 @@
-"""Read a text file piece by piece: CSV and its kin, or JSON Lines."""
+"""Read a text file piece by piece: delimited text, JSON or JSON Lines."""
 
 import csv
 import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import IO
 
 import charset_normalizer
@@ -45,10 +46,8 @@ def read_text(source: IO[bytes], columns: Columns, notices: Notices) -> Iterator
         notices.layout = {"separator": layout.separator, "header_line": layout.header_line}
         notices.layout["decimal_comma"] = "," in layout.decimal_marks.values()
         above = [text.readline() for _ in range(layout.lines_before_data)]
-        notices.add(
-            "lines of titles and units",
-            sum(map(bool, map(str.strip, above))) - bool(layout.header_line),
-        )
+        titles = sum(bool(line.strip()) for line in above) - bool(layout.header_line)
+        notices.add("lines of titles and units", titles)
         known = layout_of(columns, layout.names)
         names = {key for role, keys in known.roles.items() if role != "time" for key in keys}
         numeric = {*known.reading_keys, *layout.fractional} - names
@@ -110,38 +109,25 @@ def _table(
         notices.add_cells(name, column.filter(is_text))
         return values.fill_nan(None)
 
+    return pl.DataFrame(list(map(converted, _parse_csv(piece, layout, numeric, notices))))
+
+
+def _parse_csv(piece: str, layout: CsvLayout, numeric: set[str], notices: Notices) -> pl.DataFrame:
+    """Try polars with numbers, polars with text, and last Python's reader, for irregular rows."""
     if layout.separator == " ":
         piece = re.sub(r"(?m)^ +| +$| (?= )", "", piece)
-    marks = {layout.decimal_marks.get(name, ".") for name in numeric}
-    schema = dict.fromkeys(layout.names, pl.String())
-    try:
-        table = pl.read_csv(
-            piece.encode(),
-            has_header=False,
-            separator=layout.separator,
-            schema=schema | dict.fromkeys(numeric if marks == {"."} else (), pl.Float64()),
-        )
-    except pl.exceptions.PolarsError:
-        table = _irregular_table(piece, layout, notices)
-    return pl.DataFrame(list(map(converted, table)))
-
-
-def _irregular_table(piece: str, layout: CsvLayout, notices: Notices) -> pl.DataFrame:
-    """Read as text a piece with words among its numbers, uneven rows or stray quotes."""
+    read_csv = partial(pl.read_csv, piece.encode(), has_header=False, separator=layout.separator)
     width, schema = len(layout.names), dict.fromkeys(layout.names, pl.String())
-    try:
-        return pl.read_csv(
-            piece.encode(), has_header=False, separator=layout.separator, schema=schema
-        )
-    except pl.exceptions.PolarsError:
-        reader = csv.reader(io.StringIO(piece), delimiter=layout.separator, skipinitialspace=True)
-        rows = list(reader)
-    if len(rows) < 0.9 * reader.line_num and any(
-        cell.count("\n") > 20 for row in rows for cell in row
-    ):
+    if {layout.decimal_marks.get(name, ".") for name in numeric} == {"."}:
+        with suppress(pl.exceptions.PolarsError):
+            return read_csv(schema=schema | dict.fromkeys(numeric, pl.Float64()))
+    with suppress(pl.exceptions.PolarsError):
+        return read_csv(schema=schema)
+    reader = csv.reader(io.StringIO(piece), delimiter=layout.separator, skipinitialspace=True)
+    rows = list(reader)
+    spans_many_lines = (cell.count("\n") > 20 for row in rows for cell in row)
+    if len(rows) < 0.9 * reader.line_num and any(spans_many_lines):
         raise LatentwatchError("a quotation mark is never closed; remove it or close it")
-    notices.add(
-        "cells beyond the header's columns",
-        sum(bool(x.strip()) for row in rows for x in row[width:]),
-    )
+    surplus = sum(bool(cell.strip()) for row in rows for cell in row[width:])
+    notices.add("cells beyond the header's columns", surplus)
     return pl.DataFrame([(row + [""] * width)[:width] for row in rows], schema, orient="row")

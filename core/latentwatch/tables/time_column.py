@@ -8,11 +8,12 @@ import polars as pl
 
 from latentwatch.columns import DateOrder
 from latentwatch.errors import LatentwatchError
+from latentwatch.formats.names import fold
 from latentwatch.formats.series import infer_order, parse_dates, starts_with_year
 from latentwatch.formats.timestamps import CLOCK, MOMENT
 from latentwatch.tables.notices import Notices
 
-TIME_NAMES = ("time", "timestamp", "datetime", "date_time", "date time", "date", "_time", "ts")
+TIME_NAMES = ("time", "timestamp", "datetime", "date_time", "date", "_time", "ts")
 
 _CLOCK_NAME = re.compile(r"(?i)time|uhrzeit|zeit|heure|hora|ora|tijd")
 _FULL_YEAR = r"^\d{4}\D|^\w+\W+\w+\W+(\d\d|\d{4})(\D|$)|^[A-Za-z]"  # unlike the version 1.2.3
@@ -85,7 +86,7 @@ def find_dates(table: pl.DataFrame, given: Collection[str], others: Collection[s
     dated = [
         name
         for name, cells in text.items()
-        if name.lower() not in ("asset", "id") and name not in others
+        if fold(name) not in ("asset", "id") and name not in others
         if _mostly(MOMENT, cells) and _mostly(_FULL_YEAR, cells)
     ]
     wanted = [name for name in given if name in table] or _named(table)[:1]
@@ -110,5 +111,5 @@ def _mostly(pattern: str, cells: list[str]) -> bool:
 
 
 def _named(table: pl.DataFrame) -> list[str]:
-    by_name = {name.lower(): name for name in table.columns}
+    by_name = {fold(name): name for name in table.columns}
     return [by_name[name] for name in TIME_NAMES if name in by_name]

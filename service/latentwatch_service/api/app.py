@@ -58,21 +58,12 @@ def _create_api(example_sensors: tuple[str, ...]) -> FastAPI:
         redirect_slashes=False,
         max_body_size=MAX_BODY_BYTES,
     )
-    for router in (ingest.router, score.router):
-        for route in router.routes:
-            assert isinstance(route, APIRoute)
-            route.openapi_extra = (route.openapi_extra or {}) | schemas.records_body(
-                example_sensors
-            )
-        api.include_router(router)
-    for router in (
-        output.router,
-        monitoring.router,
-        monitoring.probes,
-        admin.router,
-        models.router,
-    ):
-        api.include_router(router)
+    for route in (*ingest.router.routes, *score.router.routes):
+        assert isinstance(route, APIRoute)
+        route.openapi_extra = (route.openapi_extra or {}) | schemas.records_body(example_sensors)
+    for module in (ingest, score, output, monitoring, admin, models):
+        api.include_router(module.router)
+    api.include_router(monitoring.probes)
     api.mount("/static", StaticFiles(directory=CONSOLE))
     api.add_route("/", lambda _: FileResponse(CONSOLE / "index.html", headers=_PAGE_HEADERS))
     for kind in EXPECTED_ERRORS:

@@ -1,4 +1,4 @@
-"""Who may ask: tokens, and the checks that keep other sites' pages out."""
+"""Check each request's token, and block cross-origin requests and DNS rebinding."""
 
 import hmac
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class Authenticator:
 
     def check(self, path: str, headers: Headers) -> None:
         host = headers.get(b"host", b"localhost")
-        # A page can point its own name at 127.0.0.1, but it cannot know a token.
+        # A foreign page can point its own host name at 127.0.0.1, but it cannot know a token.
         if self._api is None and not _is_local(host):
             raise HTTPException(
                 403, "the Host header is not this machine; to serve other names, set --api-token"
@@ -31,15 +31,15 @@ class Authenticator:
         if origin is not None and origin.partition(b"://")[2] != host:
             raise HTTPException(403, "pages of other origins may not use this service")
 
-        if path.startswith("/v1/admin") and not _bears(headers, self._admin):
+        if path.startswith("/v1/admin") and not _has_token(headers, self._admin):
             raise HTTPException(401, "send the admin token: Authorization: Bearer", _CHALLENGE)
         if self._api is None or path == "/" or path.startswith(_OPEN):
             return
-        if not (_bears(headers, self._api) or _bears(headers, self._admin)):
+        if not (_has_token(headers, self._api) or _has_token(headers, self._admin)):
             raise HTTPException(401, "send the API token: Authorization: Bearer", _CHALLENGE)
 
 
-def _bears(headers: Headers, token: bytes) -> bool:
+def _has_token(headers: Headers, token: bytes) -> bool:
     scheme, _, offered = headers.get(b"authorization", b"").partition(b" ")
     return hmac.compare_digest(offered.strip(), token) and scheme.lower() == b"bearer"
 

@@ -93,21 +93,19 @@ class Partition:
     async def commit(self, span: Span, output: Output, settings: Settings) -> Commit:
         """`settings` are those that the worker has reached at the end of the span."""
         keys, budget = self._store.keys, self._store.output_budget
-        streams = {
-            "anomalies": (keys.anomalies, output.events, budget),
-            "dead_letters": (keys.dead_letters, output.dead_letters, budget),
-            "incidents": (keys.incidents, list(map(msgspec.json.encode, output.incidents)), budget),
-            "recent": (keys.recent, output.recent, budget),
-            "pulse": (keys.pulse, output.summaries, min(budget, SUMMARY_BYTES)),
+        bodies = {
+            "anomalies": output.events,
+            "dead_letters": output.dead_letters,
+            "incidents": list(map(msgspec.json.encode, output.incidents)),
+            "recent": output.recent,
+            "pulse": output.summaries,
         }
-        streams = {name: stream for name, stream in streams.items() if stream[1]}
+        budgets = dict.fromkeys(bodies, budget) | {"pulse": min(budget, SUMMARY_BYTES)}
+        written = [name for name in bodies if bodies[name]]
         call = named_call(
-            keys={"checkpoints": keys.checkpoints, "open_incidents": keys.open_incidents}
-            | self._keys
-            | {name: key for name, (key, _, _) in streams.items()},
-            blobs={"checkpoint": output.checkpoint}
-            | {name: bodies for name, (_, bodies, _) in streams.items()},
-            budgets={name: most for name, (_, _, most) in streams.items()},
+            keys=self._keys | keys.named("checkpoints", "open_incidents", *written),
+            blobs={"checkpoint": output.checkpoint} | {name: bodies[name] for name in written},
+            budgets={name: budgets[name] for name in written},
             incidents=[
                 {"id": x.incident_id, "is_open": x.state != "closed"} for x in output.incidents
             ],

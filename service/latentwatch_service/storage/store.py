@@ -49,7 +49,7 @@ class Store:
 
     async def poll(self, heartbeat: bool = False) -> tuple[Settings | None, list[str]]:
         """The settings and the live replicas. A heartbeat keeps this replica among them."""
-        keys = {"state": self.keys.state, "replicas": self.keys.replicas}
+        keys = self.keys.named("state", "replicas")
         call = named_call(keys, heartbeat=self.replica if heartbeat else None, lease_ms=LEASE_MS)
         settings, replicas = await self.run("poll", call)
         return settings and Settings.decode(settings), sorted(x.decode() for x in replicas)
@@ -66,16 +66,9 @@ class Store:
         models: Sequence[Model],
     ) -> str:
         """Returns "done", "not drained", or "conflict" if `old` is out of date."""
-        keys = self.keys
+        keys = self.keys.named("state", "models", "audit", "checkpoints", "older_checkpoints")
         call = named_call(
-            keys={
-                "state": keys.state,
-                "models": keys.models,
-                "audit": keys.audit,
-                "checkpoints": keys.checkpoints,
-                "older_checkpoints": keys.older_checkpoints,
-                "streams": keys.all_records(old.partitions if old else 0),
-            },
+            keys={**keys, "streams": self.keys.all_records(old.partitions if old else 0)},
             blobs={"control": [control.encode(new)], "models": [x.content for x in models]},
             model_ids=[model.id for model in models],
             seen_revision=old.revision if old else "",
@@ -111,7 +104,7 @@ class Store:
         await self.redis.hset(self.keys.state, "webhook", entry_id)
 
     async def totals(self, partitions: int) -> Totals:
-        keys = {"state": self.keys.state, "open_incidents": self.keys.open_incidents}
+        keys = self.keys.named("state", "open_incidents")
         call = named_call({**keys, "streams": self.keys.all_records(partitions)})
         return read_reply(await self.run("totals", call), Totals)
 

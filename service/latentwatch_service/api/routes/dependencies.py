@@ -32,14 +32,14 @@ def find_detector(request: Request) -> Detector:
     raise HTTPException(404, f"no detector has that name; this service has {names}")
 
 
-async def _named_detector(
+async def named_detector(
     request: Request,
     detector: Annotated[str | None, Query(description="Needed if several are served")] = None,
 ) -> Detector:
     return find_detector(request)
 
 
-NamedDetector = Annotated[Detector, Depends(_named_detector)]
+NamedDetector = Annotated[Detector, Depends(named_detector)]
 After = Annotated[
     str | None,
     Query(pattern=r"^[0-9]{1,19}(-[0-9]{1,19})?$", description="Without it, the newest entries"),
@@ -51,38 +51,31 @@ def error_docs(meanings: dict[int, str]) -> dict[int | str, dict[str, Any]]:
     return {code: {"model": schemas.Error, "description": why} for code, why in meanings.items()}
 
 
-_COMMON_ERRORS = error_docs(
+_ERRORS = error_docs(
     {
         400: "Several detectors are served, and none was named",
         401: "The token is missing or wrong",
         403: "The Origin or the Host is foreign",
         404: "No such detector",
+        413: "Past a limit on size",
+        415: "An encoding other than gzip",
         422: "The input cannot be used",
         503: "Redis is unreachable or full",
     }
 )
-_BODY_ERRORS = error_docs({413: "Past a limit on size", 415: "An encoding other than gzip"})
 
 # `Authenticator` checks the tokens. These two only show them in OpenAPI.
 _API_TOKEN = Depends(HTTPBearer(scheme_name="API token", auto_error=False))
 _ADMIN_TOKEN = Depends(HTTPBearer(scheme_name="Admin token", auto_error=False))
 
 
-def api_router(tag: str) -> APIRouter:
-    return APIRouter(prefix="/v1", tags=[tag], responses=_COMMON_ERRORS, dependencies=[_API_TOKEN])
-
-
-def records_router() -> APIRouter:
-    documented = [_API_TOKEN, Depends(_named_detector)]
-    responses = _COMMON_ERRORS | _BODY_ERRORS
-    return APIRouter(prefix="/v1", tags=["records"], responses=responses, dependencies=documented)
+def api_router(tag: str, *documented: Any) -> APIRouter:
+    dependencies = [_API_TOKEN, *map(Depends, documented)]
+    return APIRouter(prefix="/v1", tags=[tag], responses=_ERRORS, dependencies=dependencies)
 
 
 def admin_router(tag: str) -> APIRouter:
-    responses = _COMMON_ERRORS | _BODY_ERRORS
-    return APIRouter(
-        prefix="/v1/admin", tags=[tag], responses=responses, dependencies=[_ADMIN_TOKEN]
-    )
+    return APIRouter(prefix="/v1/admin", tags=[tag], responses=_ERRORS, dependencies=[_ADMIN_TOKEN])
 
 
 def caller(request: Request) -> str:

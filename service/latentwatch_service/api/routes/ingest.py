@@ -12,11 +12,16 @@ from latentwatch_service.api import schemas
 from latentwatch_service.api.batcher import Batcher
 from latentwatch_service.api.body import DecodedBodies, decode_bodies, receive_body
 from latentwatch_service.api.replies import EXPECTED_ERRORS, RETRY_SOON, record_responses
-from latentwatch_service.api.routes.dependencies import error_docs, find_detector, records_router
+from latentwatch_service.api.routes.dependencies import (
+    api_router,
+    error_docs,
+    find_detector,
+    named_detector,
+)
 from latentwatch_service.detector.detector import Detector, LoadedSettings
 from latentwatch_service.storage.store import Store
 
-router = records_router()
+router = api_router("records", named_detector)
 _batcher = cache(Batcher)
 
 

@@ -98,7 +98,7 @@ async def _activate(
 
 
 def _check_fit(new: Model, active: Model) -> None:
-    """Records that wait in the stream, and the senders, have only the active model's columns."""
+    """A shadow must read the same columns as the active model, since it gets the same records."""
     if new.id == active.id:
         raise LatentwatchError("that model is the active one already")
     names = [

@@ -15,10 +15,10 @@ from latentwatch_service.api import schemas
 from latentwatch_service.api.batcher import Batcher
 from latentwatch_service.api.body import ARROW, DecodedBodies, decode_bodies, receive_body
 from latentwatch_service.api.replies import record_responses
-from latentwatch_service.api.routes.dependencies import find_detector, records_router
+from latentwatch_service.api.routes.dependencies import api_router, find_detector, named_detector
 from latentwatch_service.detector.detector import Detector
 
-router = records_router()
+router = api_router("records", named_detector)
 _batcher = cache(Batcher)
 
 
