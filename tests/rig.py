@@ -129,6 +129,10 @@ class Service:
     def status(self):
         return self.http.get("/v1/status", headers=ADMIN).json()
 
+    def problems(self):
+        """The message of each problem in status, by its kind."""
+        return {problem["kind"]: problem["message"] for problem in self.status()["problems"]}
+
     def drained(self, seconds=30):
         return wait_for(lambda: (now := self.status()).get("backlog") == 0 and now, seconds)
 

@@ -17,6 +17,7 @@ class Keys:
         self.pulse = self._prefix + "pulse"
         self.checkpoints = self._prefix + "checkpoints"
         self.older_checkpoints = self._prefix + "checkpoints:older"
+        self.problems = self._prefix + "problems"
         self.audit = self._prefix + "audit"
         self.replicas = self._prefix + "replicas"
 

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from latentwatch.errors import LatentwatchError, TooLargeError
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.api.body import DecodedBodies
+from latentwatch_service.monitoring.redis_health import diagnose
 
 EXPECTED_ERRORS = (HTTPException, LatentwatchError, *REDIS_ERRORS)
 RETRY_SOON = {"Retry-After": "1"}
@@ -26,7 +27,7 @@ def error_response(error: Exception) -> Response:
     if isinstance(error, LatentwatchError):
         error = HTTPException(413 if isinstance(error, TooLargeError) else 422, str(error))
     elif not isinstance(error, HTTPException):
-        detail = f"Redis is unreachable or full ({error}); try again, with the same Idempotency-Key"
+        detail = f"{diagnose(error)[1]}; try again, with the same Idempotency-Key"
         error = HTTPException(503, detail, RETRY_SOON)
     response = json_response({"detail": error.detail}, error.status_code)
     response.headers.update(error.headers or {})

@@ -68,10 +68,17 @@ class Threshold(BaseModel):
     )
 
 
+class Problem(BaseModel):
+    kind: str = Field(examples=["webhook_failing"])
+    message: str = Field(description="What is wrong, and the remedy")
+    since: str = Field(examples=["2026-01-01T08:00:00.000+00:00"])
+
+
 class Status(Threshold):
     """Totals are the detector's, over all replicas and restarts."""
 
     detector: str
+    problems: list[Problem] = Field(description="What is wrong with the watching itself")
     model: str = Field(description="The start of the model file's checksum")
     score_kind: str
     device: Literal["cuda", "cpu"]

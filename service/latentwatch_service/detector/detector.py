@@ -11,6 +11,7 @@ from latentwatch.formats.json import JsonReader
 from latentwatch.model.model import Model
 from latentwatch.model.runtime import DeviceChoice
 from latentwatch_service.monitoring.metrics import Metrics
+from latentwatch_service.monitoring.problems import Problems
 from latentwatch_service.storage.settings import Settings
 from latentwatch_service.storage.store import Store
 from latentwatch_service.threads import Threads
@@ -41,6 +42,7 @@ class LoadedSettings:
 class Detector:
     def __init__(self, name: str, model: Model, store: Store) -> None:
         self.name, self.store, self.metrics = name, store, Metrics(name)
+        self.problems = Problems(name, store, self.metrics)
         self.active = LoadedSettings.of(Settings(model=model.id, given=model.id), model)
         self.replicas, self._given = [store.replica], model
         self.request_threads, self.worker_threads = Threads(), Threads()
@@ -51,7 +53,7 @@ class Detector:
         """Join the detector in Redis. A model file other than the last one given becomes active."""
         given = self._given
         while True:
-            old, _ = await self.store.poll()
+            old = await self.store.settings()
             new = base = old or self.active.settings
             if base.given != given.id:
                 new = base.with_active(given.id).revised(given=given.id, shadow=None)
@@ -63,9 +65,9 @@ class Detector:
             if await self._save(old, loaded, "start", [given]):
                 return None
 
-    async def refresh(self, heartbeat: bool = False) -> None:
+    async def refresh(self) -> None:
         async with self._lock:
-            await self._refresh(heartbeat)
+            await self._refresh()
 
     async def change(
         self, revise: Callable[[Settings], Settings], by: str, upload: Model | None = None
@@ -91,10 +93,8 @@ class Detector:
     async def open_model(self, content: bytes) -> Model:
         return await asyncio.to_thread(Model, content, self._device)
 
-    async def _refresh(self, heartbeat: bool = False) -> None:
-        stored, replicas = await self.store.poll(heartbeat)
-        if heartbeat:
-            self.replicas = replicas
+    async def _refresh(self) -> None:
+        stored = await self.store.settings()
         if stored and stored.revision == self.active.settings.revision:
             return
         if stored and (active := await self._load(stored)):

@@ -60,6 +60,9 @@ _DELAYS = ArrayHistogram(
     "verdict_delay_seconds", "Time from a record's arrival to its verdict", _steps(-3, 3, (1, 2, 5))
 )
 _MISSING = _family(Counter, "missing_readings", "Readings that were imputed", "sensor")
+_PROBLEM_EVENTS = _family(
+    Counter, "problem_events", "Records, requests or entries that a problem has affected", "kind"
+)
 
 
 class Metrics:
@@ -118,6 +121,9 @@ class Metrics:
             Tally(chain.from_iterable(missing.values())).items() if missing else ()
         ):
             _MISSING.labels(self._detector, sensor).inc(count)
+
+    def count_problem(self, kind: str, count: int) -> None:
+        _PROBLEM_EVENTS.labels(self._detector, kind).inc(count)
 
     def set_gauge(self, name: str, meaning: str, value: float, **labels: str) -> None:
         gauge, series = _family(Gauge, name, meaning, *labels), (self._detector, *labels.values())

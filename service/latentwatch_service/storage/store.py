@@ -1,6 +1,6 @@
 """One detector's keys in Redis. Each step that must be atomic is a script in `lua/`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,6 @@ from redis.asyncio import Redis
 
 from latentwatch.columns import Columns
 from latentwatch.model.model import Model
-from latentwatch.streams.append import Receipt
 from latentwatch.streams.keys import Keys
 from latentwatch.streams.scripts import Call, named_call, read_reply, source
 from latentwatch_service.storage import control
@@ -41,18 +40,18 @@ class Store:
     async def run(self, script: str, call: Call) -> Any:
         return await self._script(script)(*call)
 
-    async def append(self, call: Call) -> Receipt:
-        return read_reply(await self.run("append", call), Receipt)
-
     async def send(self, partition: int, message: control.Control) -> None:
         await self.redis.xadd(self.keys.records(partition), {"body": control.encode(message)})
 
-    async def poll(self, heartbeat: bool = False) -> tuple[Settings | None, list[str]]:
-        """The settings and the live replicas. A heartbeat keeps this replica among them."""
-        keys = self.keys.named("state", "replicas")
-        call = named_call(keys, heartbeat=self.replica if heartbeat else None, lease_ms=LEASE_MS)
-        settings, replicas = await self.run("poll", call)
-        return settings and Settings.decode(settings), sorted(x.decode() for x in replicas)
+    async def settings(self) -> Settings | None:
+        content: Any = await self.redis.hget(self.keys.state, "settings")
+        return Settings.decode(content) if content else None
+
+    async def heartbeat(self, partitions: Iterable[int]) -> list[str]:
+        """Stay among the live replicas, which are returned, and renew these partitions' leases."""
+        keys = {"replicas": self.keys.replicas, "leases": list(map(self.keys.lease, partitions))}
+        call = named_call(keys, replica=self.replica, lease_ms=LEASE_MS)
+        return sorted(replica.decode() for replica in await self.run("heartbeat", call))
 
     async def leave(self) -> None:
         await self.redis.zrem(self.keys.replicas, self.replica)
@@ -124,9 +123,6 @@ class Store:
         keys = {"dead_letters": self.keys.dead_letters, "records": self.keys.records(partition)}
         call = named_call(keys, {"originals": [original]}, id=letter_id)
         return bool(await self.run("resend", call))
-
-    async def ping(self) -> None:
-        await self.redis.exists(self.keys.state)  # by key, so that a Cluster asks the right shard
 
     def _register(self, name: str) -> Any:
         package = "latentwatch.streams" if name == "append" else "latentwatch_service.storage"

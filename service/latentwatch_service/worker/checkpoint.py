@@ -79,7 +79,7 @@ async def save_and_release(detector: Detector, partition: Partition) -> bool:
 async def prepare_repartition(detector: Detector, partitions: int | None) -> None:
     """Streams must be empty to be repartitioned, so checkpoint those whose worker was killed."""
     store = detector.store
-    settings, _ = await store.poll()
+    settings = await store.settings()
     if settings is None or partitions in (None, settings.partitions):
         return
     if (await store.totals(settings.partitions)).backlog:

@@ -9,6 +9,7 @@ from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.detector.detector import Detector
 from latentwatch_service.outputs.webhook import Webhook, deliver
 from latentwatch_service.worker.loop import Worker
+from latentwatch_service.worker.watchdog import watch
 
 log = logging.getLogger("latentwatch")
 
@@ -21,11 +22,12 @@ class Supervisor:
         self._workers: dict[int, Worker] = {}
         self._delivery: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
+        self._watchdog = asyncio.create_task(watch(detector))
         self._task = asyncio.create_task(self._run())
 
     @property
     def healthy(self) -> bool:
-        stopped = self._task.done() or (self._delivery and self._delivery.done())
+        stopped = any(task and task.done() for task in (self._task, self._watchdog, self._delivery))
         return not stopped and all(worker.healthy for worker in self._workers.values())
 
     @property
@@ -37,26 +39,23 @@ class Supervisor:
         self._stopping.set()
         await asyncio.wait([self._task])
         await self._work_on(set())
+        await _cancel(self._watchdog)
         with contextlib.suppress(*REDIS_ERRORS):
             await self.detector.store.leave()
 
     async def _run(self) -> None:
-        name, reachable = self.detector.name, True
+        name = self.detector.name
         while not self._stopping.is_set():
             try:
-                await self.detector.refresh(heartbeat=True)
-            except REDIS_ERRORS as error:
-                if reachable:
-                    log.warning("%s: Redis is out of reach: %s", name, error)
-                reachable = False
+                self.detector.replicas = await self.detector.store.heartbeat(self._workers)
+                await self.detector.refresh()
+            except REDIS_ERRORS:
+                pass  # the watchdog reports it
             except Exception:
                 log.exception("%s: cannot follow the settings in Redis; restart this replica", name)
                 await self._work_on(set())  # so that other replicas take the partitions
                 return
             else:
-                if not reachable:
-                    log.info("%s: Redis is back", name)
-                reachable = True
                 await self._work_on(self._assigned())
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), HEARTBEAT)
@@ -80,6 +79,10 @@ class Supervisor:
             self._delivery = asyncio.create_task(deliver(self._webhook, self.detector))
         elif 0 not in partitions and self._delivery:
             delivery, self._delivery = self._delivery, None
-            while delivery.cancel():  # again if it is swallowed, as in `Worker.stop`
-                await asyncio.wait([delivery], timeout=HEARTBEAT)
+            await _cancel(delivery)
         await asyncio.gather(*(worker.stop() for worker in leaving))
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    while task.cancel():  # again if it is swallowed, as in `Worker.stop`
+        await asyncio.wait([task], timeout=HEARTBEAT)

@@ -19,6 +19,7 @@ from latentwatch_service.api.routes.dependencies import (
     named_detector,
 )
 from latentwatch_service.detector.detector import Detector, LoadedSettings
+from latentwatch_service.storage.appending import append
 from latentwatch_service.storage.store import Store
 
 router = api_router("records", named_detector)
@@ -47,7 +48,7 @@ async def _store(detector: Detector, bodies: Sequence[bytes], key: bytes = b"") 
     active, store, metrics = detector.active, detector.store, detector.metrics
     decoded, call = await detector.request_threads.run(_prepare, bodies, key, active, store)
     try:
-        receipt = await store.append(call) if call else Receipt("stored")
+        receipt = await append(store, call) if call else Receipt("stored")
         _check(receipt)
     except EXPECTED_ERRORS:
         metrics.refused.inc(len(bodies))

@@ -19,6 +19,8 @@ from latentwatch_service.api.routes.dependencies import (
 )
 from latentwatch_service.detector.detector import Detector
 from latentwatch_service.monitoring import summaries
+from latentwatch_service.monitoring.redis_health import check_redis
+from latentwatch_service.monitoring.remedies import Kind
 from latentwatch_service.worker.supervisor import Supervisor
 
 PROBE_SECONDS = 1.0  # how long readiness and a scrape wait for Redis
@@ -31,10 +33,12 @@ probes = APIRouter(tags=["monitoring"])
 @router.get("/status")
 async def read_status(detector: NamedDetector, request: Request) -> schemas.Status:
     await detector.refresh()
+    await detector.problems.sync()
     active = detector.active
     model, partitions = active.model, active.settings.partitions
     return schemas.Status(
         detector=detector.name,
+        problems=msgspec.to_builtins(detector.problems.current()),
         model=model.id,
         score_kind=model.manifest.score_kind,
         device=model.runtime.device,
@@ -73,10 +77,11 @@ async def check_health(request: Request) -> schemas.Health:
 
 @probes.get("/readyz", responses=error_docs({503: "Records cannot be taken now"}))
 async def check_readiness(request: Request) -> schemas.Health:
-    """Whether the workers run and Redis answers."""
+    """Whether the workers run and Redis can be written."""
     async with asyncio.timeout(PROBE_SECONDS):
         for supervisor in supervisors(request).values():
-            await supervisor.detector.store.ping()
+            if cause := await check_redis(supervisor.detector.store, supervisor.detector.problems):
+                raise HTTPException(503, cause)
     return await check_health(request)
 
 
@@ -107,6 +112,9 @@ async def _update_gauges(supervisor: Supervisor) -> None:
     gauge("threshold", "Records that score above this are flagged", detector.active.threshold)
     gauge("partitions_owned", "Partitions that this replica works on", len(supervisor.partitions))
     gauge("redis_up", "Whether Redis answered", totals is not None)
+    listed = {problem.kind for problem in detector.problems.current()}
+    for kind in Kind.__members__:
+        gauge("problem", "Whether status lists a problem of this kind", kind in listed, kind=kind)
     if totals:
         gauge("backlog_records", "Records that wait to be scored", totals.backlog)
         gauge("backlog_age_seconds", "Wait of the oldest of them", totals.backlog_age_seconds)
