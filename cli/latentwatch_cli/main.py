@@ -32,6 +32,7 @@ for command in (
     remote.rules,
     remote.status,
     remote.dead_letters,
+    remote.groups,
     models.model,
     models.retrain,
 ):

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from latentwatch.errors import LatentwatchError
 from latentwatch_cli.connection import ADMIN, API, with_client
@@ -99,3 +99,15 @@ def dead_letters(
     else:
         for letter in client.dead_letters():
             print(json.dumps(letter))
+
+
+@with_client(ADMIN)
+def groups(
+    client: "Client",
+    remove: Annotated[str | None, Option(metavar="NAME", help="Remove this group.")] = None,
+) -> None:
+    """List the consumer groups of the output, or remove one that is no longer read."""
+    if remove is not None:
+        client.remove_group(remove)
+    for group in client.groups():
+        print(json.dumps(group))

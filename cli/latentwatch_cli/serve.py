@@ -25,6 +25,12 @@ def serve(
     partitions: Annotated[
         int | None, setting("PARTITIONS", "Number of input streams. Default: as before, or 1.")
     ] = None,
+    replace_sensors: Annotated[
+        bool,
+        setting(
+            "REPLACE_SENSORS", "Let a model replace one with other sensors.", "--replace-sensors"
+        ),
+    ] = False,
     max_backlog: Annotated[
         int, setting("MAX_BACKLOG", "Unscored records at which ingest answers 429.", min=1)
     ] = 1_000_000,
@@ -59,6 +65,7 @@ def serve(
             admin_token=admin_token,
             api_token=api_token,
             partitions=partitions,
+            replace_sensors=replace_sensors,
             max_backlog=max_backlog,
             output_budget=round(output_budget * 2**20) if output_budget else None,
         )

@@ -1,5 +1,6 @@
 """Score files of any size, piece by piece."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from latentwatch.model.scores import Scores
 from latentwatch.pipeline import Pipeline
 from latentwatch.tables.reader import Reader
 from latentwatch.tables.writer import TableWriter
+
+log = logging.getLogger("latentwatch")
 
 Observer = Callable[[Scores, dict[str, pl.Series]], None]  # gets each piece, with its meta columns
 
@@ -67,4 +70,6 @@ def score_files(
             summary.add(scores)
             for observe in observers:
                 observe(scores, meta)
+    if len(pipeline.history) >= (most := model.aligner.max_assets):
+        log.warning(f"Assets after the first {most:,} were scored without their earlier rows.")
     return summary

@@ -40,6 +40,19 @@ class Runs:
         last[self.slots] = values[self.lasts]
         return earlier
 
+    def advance_held(self, values: NDArray[Any], chosen: Mask, held: NDArray[Any]) -> NDArray[Any]:
+        """Return the last chosen value before each row, and store each asset's newest in `held`."""
+        # Each run is put behind its held value, which counts as chosen.
+        at = np.arange(len(values)) + self.run + 1
+        series = np.empty((at[-1] + 1, *values.shape[1:]), held.dtype)
+        series[at], series[at[self.firsts] - 1] = values, held[self.slots]
+        sources = np.arange(len(series))
+        sources[at[~chosen]] = 0
+        sources = np.maximum.accumulate(sources)
+        held[self.slots] = series[sources[at[self.lasts]]]
+        before: NDArray[Any] = series.take(sources[at - 1], axis=0)
+        return before
+
     def advance_count(self, restarts: Mask, counts: NDArray[Any]) -> Ints:
         """Return how many rows precede each row since the last restart, and update `counts`."""
         column = (-1,) + (1,) * (restarts.ndim - 1)  # each column of a matrix counts on its own

@@ -22,6 +22,7 @@ class Config:
     port: int
     device: DeviceChoice
     partitions: int | None  # None: as Redis has it, or else one
+    replace_sensors: bool  # whether a model may replace one that has other sensors
     max_backlog: int  # records
     output_budget: int | None  # bytes in each output stream; None: sized from Redis's memory
     redis_url: str | None = field(repr=False)

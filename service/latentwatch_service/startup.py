@@ -12,7 +12,7 @@ from latentwatch_service.detector.detector import Detector
 from latentwatch_service.outputs.webhook import Webhook
 from latentwatch_service.storage import connection
 from latentwatch_service.storage.store import Store
-from latentwatch_service.worker.checkpoint import prepare_repartition
+from latentwatch_service.worker.recovery import prepare_repartition
 from latentwatch_service.worker.supervisor import Supervisor
 
 log = logging.getLogger("latentwatch")
@@ -34,7 +34,7 @@ async def running(
             ]
             for detector in detectors:
                 await prepare_repartition(detector, config.partitions)
-                await detector.register(config.partitions)
+                await detector.register(config.partitions, config.replace_sensors)
                 if webhook:
                     await detector.store.webhook_cursor()
         except REDIS_ERRORS as error:

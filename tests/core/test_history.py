@@ -49,11 +49,11 @@ def test_batching_interleaving_and_interruption_change_no_score(everything, seed
     expected = everything.score(plant).score
     turns = pl.Series(np.random.default_rng(seed).random(len(plant)) ** (1 + plant["index"] % 3))
     plant = plant.with_columns(turn=turns).sort(pl.col("turn").cum_sum().over("asset"))
-    saved, scores = History().to_bytes(), []
+    saved, scores = History().to_bytes([]), []
     for rows in np.split(np.arange(len(plant)), sorted(cuts)):
         (history := History()).load(saved)
         scores.append(everything.score(plant[rows], history=history).score)
-        saved = history.to_bytes()
+        saved = history.to_bytes(history.assets)
     np.testing.assert_allclose(np.concatenate(scores), expected[plant["index"]], 1e-4)
 
 

@@ -31,7 +31,7 @@ def track(model, table, cuts=(), **rules):
         batch = to_batch(table[rows], model.manifest, ["asset"])
         times = seconds(table[rows], model.manifest)
         entries += Pipeline(model, model.threshold, tracker, history).run(batch, times, times)[1]
-        saved = tracker.to_bytes()
+        saved = tracker.to_bytes(tracker.history.assets)
     return entries
 
 

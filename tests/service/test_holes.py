@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
@@ -13,8 +14,7 @@ from latentwatch_service.detector.detector import Detector
 from latentwatch_service.storage import connection
 from latentwatch_service.storage.partition import Partition
 from latentwatch_service.storage.store import Store
-from latentwatch_service.worker.checkpoint import restore
-from latentwatch_service.worker.step import Step
+from latentwatch_service.worker.recovery import restore
 from tests.proxy import Proxy
 from tests.records import FAULTY, HEALTHY, numbered
 from tests.rig import RedisServer, Service, bodies, wait_for
@@ -29,14 +29,15 @@ class Hand:
 
     async def read(self):
         self.claim = await self.partition.claim()
-        self.pipeline = await restore(self.detector, self.partition, self.claim)
+        self.step = await restore(self.detector, self.partition, self.claim, isolate=False)
+        self.pipeline = self.step.pipeline
         self.entries = await self.partition.read(self.claim.cursor, 10, wait=False)
         await self.pipeline.apply_control(self.entries, self.detector)
 
     async def commit(self):
-        entry_batch, _, output = Step(self.pipeline, 0, self.detector.metrics).run(self.entries)
-        span, settings = entry_batch.span(self.claim.cursor), self.pipeline.loaded.settings
-        return (await self.partition.commit(span, output, settings)).outcome
+        done = self.step.run(self.entries, time.time())
+        span, settings = done.entry_batch.span(self.claim.cursor), self.pipeline.loaded.settings
+        return (await self.partition.commit(span, done.output, settings)).outcome
 
 
 @pytest.fixture
@@ -72,6 +73,18 @@ def test_a_commit_counts_once_and_a_deposed_worker_commits_nothing(hands, redis)
         await b.partition.release()
         assert await a.commit() == "cursor moved"
         assert redis.client.xlen(a.keys.anomalies) == 1
+
+
+def test_a_checkpoint_by_another_worker_refuses_the_commit_though_the_cursor_stayed(hands, redis):
+    @hands
+    async def _(a, b):
+        await a.read()
+        redis.client.delete(a.keys.lease(0))
+        await b.read()
+        b.entries = []  # as when it opens silent incidents, which `a` would open again
+        assert await b.commit() == "committed"
+        await b.partition.release()
+        assert await a.commit() == "cursor moved"
 
 
 def test_a_batch_that_outlasts_its_lease_still_commits(hands, redis):
@@ -244,7 +257,7 @@ def test_dead_letters_can_be_sent_again_once_a_model_can_score_them(redis, name,
         assert service.drained()["dead_letters"] == 2
         assert service.client.resend_dead_letters() == {"resent": 0, "kept": 2}
         service.stop(signal.SIGTERM)
-    with Service(redis, name=name, model=tmp_path / "fewer.onnx") as service:
+    with Service(redis, "--replace-sensors", name=name, model=tmp_path / "fewer.onnx") as service:
         assert service.client.resend_dead_letters() == {"resent": 1, "kept": 1}
         service.drained()
         assert [event["id"] for event in service.client.events()] == ["late"]

@@ -1,5 +1,6 @@
 """Talk to a running service: send records, read events, change the threshold."""
 
+import logging
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,8 @@ from latentwatch.local import REDIS_URL, data_folder
 
 if TYPE_CHECKING:
     from latentwatch.client.redis import RedisTransport
+
+log = logging.getLogger("latentwatch")
 
 PAGE = 1000
 POLL_SECONDS = 0.1
@@ -148,6 +151,14 @@ class Client:
     def resend_dead_letters(self) -> Json:
         return self._request("POST", "/v1/admin/dead-letters/resend")
 
+    def groups(self) -> list[Json]:
+        """The consumer groups, with what each has not acknowledged."""
+        return list(self._request("GET", "/v1/admin/groups")["groups"])
+
+    def remove_group(self, group: str) -> None:
+        """Remove a group that is no longer read, since it would pause scoring in the end."""
+        self._request("DELETE", f"/v1/admin/groups/{quote(group, safe='')}")
+
     def reset_asset(self, asset: object) -> None:
         """Forget an asset's history and baseline, after an overhaul."""
         self._request("POST", f"/v1/admin/assets/{quote(str(asset), safe='')}/reset")
@@ -228,11 +239,14 @@ class Client:
             raise LatentwatchError(f"last must be from 0 to {PAGE}; leave it out to read all")
         query = {"after": "0-0", "limit": PAGE} if last is None else {"limit": max(last, 1)}
         page = self._request("GET", path, query=query)  # at once: `last=0` means from now
+        page["gap"] = False  # nothing has been read yet, so nothing is missed
         if last == 0:
             page["entries"] = []
 
         def paginate(page: Json) -> Iterator[Json]:
             while True:
+                if page.get("gap"):
+                    log.warning("Some entries were trimmed from Redis before they could be read.")
                 yield from page["entries"]
                 if len(page["entries"]) < PAGE:
                     if not follow:

@@ -62,4 +62,9 @@ class Backtest:
                 summary += f", or {float(kinds['count'].sum()) * 86_400 / span:,.2f} a day"
             share = in_alarm / span / max(len(self.tracker.history), 1)
             summary += f"; assets were in alarm {share:.2%} of the time"
+        if slow := self.tracker.counts["slow"]:
+            summary += f". {slow:,} rows are much further apart than the training rows were"
+        if unwatched := self.tracker.counts["unwatched"]:
+            most = len(self.tracker.history)
+            summary += f". {unwatched:,} rows got no incidents: only {most:,} assets are followed"
         return table, summary + "."

@@ -45,6 +45,9 @@ class Episodes:
         is_open: Mask = self.history[_OPEN[kind]][runs.slots] > 0
         return is_open
 
+    def by_slot(self, kind: Kind) -> Mask:
+        return self.history[_OPEN[kind]] > 0
+
     def add(self, asset: str, episode: Episode) -> Episode:
         self.by_asset.setdefault(asset, {})[episode.kind] = episode
         self.history[_OPEN[episode.kind]][self.history.slot(asset)] = 1

@@ -1,65 +1,142 @@
-"""Incidents for assets that stop sending. A replay of old data is not live, so its end is none."""
+"""Incidents for assets that stop sending.
+
+Only a *live* asset can fall silent: one whose times keep pace with its arrivals, whatever the
+offset of its clock. A replay of old data is not live, so its end is no silence.
+"""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
+from latentwatch.batch import Floats, Mask
 from latentwatch.incidents.episodes import Change, Episodes, SortedScores
 from latentwatch.incidents.types import Episode, Incident, Rules
 from latentwatch.model.manifest import Manifest
-from latentwatch.model.state import StateArray
+from latentwatch.model.state import History, StateArray
+from latentwatch.runs import Runs
 
 SHORTEST_SILENCE = 60.0  # seconds, unless the rules give one
+PACE_TOLERANCE = 0.3  # of the time between two deliveries
+SLOW_FACTOR = 3  # a slow feed's intervals are this many periods, and its silence as many intervals
+MAX_INTERRUPTIONS = 32
 
 LAST_TIME, LAST_ARRIVAL = StateArray("time"), StateArray("arrived")
 FIRST_ARRIVAL, IS_LIVE = StateArray("began"), StateArray("live", (), bool)
+DELIVERY = StateArray("delivery", (2,))  # arrival and offset of the latest second's first record
+CLOCK_OFFSET = StateArray("clock offset")  # arrival less time, when they last kept pace
+INTERVALS = StateArray("intervals", (2,))  # the last two between its times, newest first
+
+
+class Interruptions:
+    """The periods in which records could not be received. They do not count as silence."""
+
+    def __init__(self) -> None:
+        self.periods: list[tuple[float, float]] = []
+
+    def add(self, start: float, end: float) -> None:
+        if self.periods and start <= self.periods[-1][1]:
+            start = self.periods.pop()[0]
+        self.periods = [*self.periods[1 - MAX_INTERRUPTIONS :], (start, end)]
+
+    def between(self, first: Floats, last: Floats | float) -> Floats:
+        seconds = np.zeros(len(first))
+        for start, end in self.periods:
+            seconds += np.maximum(np.minimum(last, end) - np.maximum(first, start), 0)
+        return seconds
 
 
 class Silence:
-    state = LAST_TIME, LAST_ARRIVAL, FIRST_ARRIVAL, IS_LIVE
+    state = LAST_TIME, LAST_ARRIVAL, FIRST_ARRIVAL, IS_LIVE, DELIVERY, CLOCK_OFFSET, INTERVALS
 
-    def __init__(self, manifest: Manifest, rules: Rules) -> None:
+    def __init__(self, manifest: Manifest, rules: Rules, interruptions: Interruptions) -> None:
         gap, given = manifest.conditioning.max_gap, rules.silent_seconds
+        period = manifest.conditioning.period or math.inf
         by_model = max(gap, SHORTEST_SILENCE) if gap else math.inf
         self.seconds = by_model if given is None else given or math.inf
+        self._slow = max(SLOW_FACTOR * period, (gap or 0) / 2)  # seconds between records
+        self._interruptions = interruptions
 
-    def track(self, batch: SortedScores, episodes: Episodes) -> Iterator[Change]:
+    def track(
+        self, batch: SortedScores, episodes: Episodes, counts: Counter[str]
+    ) -> Iterator[Change]:
         """Close the incidents of assets that are back, and report the gaps between records."""
-        rows, runs, history, limit = batch.rows, batch.runs, episodes.history, self.seconds
-        is_open = episodes.is_open(runs, "silent")
-        if limit == math.inf and not is_open.any():
-            history[LAST_TIME][runs.slots] = batch.seconds[rows[runs.lasts]]
-            history[LAST_ARRIVAL][runs.slots] = batch.arrivals[rows[runs.lasts]]
-            return
-        seconds, arrivals, began = batch.seconds[rows], batch.arrivals[rows], history[FIRST_ARRIVAL]
-        began[runs.slots] = np.where(began[runs.slots], began[runs.slots], arrivals[runs.firsts])
-        # Records with no time of their own are live once they have kept coming for a while.
-        lasted = arrivals - began[runs.slots][runs.run] >= limit
-        live = np.where(seconds == arrivals, lasted, np.abs(arrivals - seconds) < limit)
+        rows, runs, history = batch.rows, batch.runs, episodes.history
+        seconds, arrivals = batch.seconds[rows], batch.arrivals[rows]
         earlier = runs.advance_last(seconds, history[LAST_TIME])
         arrived = runs.advance_last(arrivals, history[LAST_ARRIVAL])
+        is_open = episodes.is_open(runs, "silent")
+        if self.seconds == self._slow == math.inf and not is_open.any():
+            return
+        live = self._advance_live(runs, history, seconds, arrivals, arrived)
         was_live = runs.advance_last(live, history[IS_LIVE])
-        same_clock = np.where(seconds == arrivals, was_live, live == was_live)
-        gaps = (seconds - earlier > limit) & (arrived != 0) & same_clock
+        # The step from a replay to live records, or of a clock that is put forward, is no gap.
+        same_clock = np.where(seconds == arrivals, was_live, live == was_live) & (arrived != 0)
+        intervals = np.where(same_clock, seconds - earlier, 0)
+        last = runs.advance_held(intervals, intervals > 0, history[INTERVALS][:, 0])
+        usual = _usual(last, runs.advance_held(last, intervals > 0, history[INTERVALS][:, 1]))
+        counts["slow"] += int(np.sum(np.minimum(intervals, usual) > min(self._slow, self.seconds)))
+        intervals -= self._interruptions.between(arrived, arrivals)
+        gaps = (intervals > self._limit(usual)) & (usual > 0)
         for place in np.flatnonzero(gaps | (runs.is_first & is_open[runs.run])).tolist():
             row = rows.item(place)
             episode = episodes.get(batch.assets[row], "silent")
             if episode is None:
                 episode = episodes.begin(batch, row, "silent")
                 episode.started = earlier.item(place)
-                yield row, episodes.write_entry(episode, "opened", episode.started + limit)
+                yield row, episodes.write_entry(episode, "opened", episode.started + self.seconds)
             episode.ended = seconds.item(place)
             yield episodes.change(batch, row, episode, "closed")
 
+    def overdue(self, history: History, now: float, at_least: float = 0) -> Mask:
+        """By slot, whether nothing has arrived for too long."""
+        arrived, intervals = history[LAST_ARRIVAL][: len(history)], history[INTERVALS]
+        idle = now - arrived - self._interruptions.between(arrived, now)
+        limit = self._limit(_usual(*intervals[: len(history)].T))
+        overdue: Mask = idle > (
+            np.maximum(limit, at_least) if self.seconds < math.inf else at_least
+        )
+        return overdue
+
     def open_overdue(self, episodes: Episodes, now: float) -> list[Incident]:
-        """Open an incident for each live asset from which nothing has arrived for too long."""
+        """Open an incident for each live asset that is overdue."""
         history, known = episodes.history, len(episodes.history)
-        overdue = history[IS_LIVE][:known] & (now - history[LAST_ARRIVAL][:known] > self.seconds)
-        incidents, assets = [], history.assets if overdue.any() else []
-        for slot in np.flatnonzero(overdue).tolist():
-            if not episodes.get(asset := assets[slot], "silent"):
-                started, arrived = history[LAST_TIME].item(slot), history[LAST_ARRIVAL].item(slot)
-                episode = episodes.add(asset, Episode("silent", asset or None, started, arrived))
-                incidents.append(episodes.write_entry(episode, "opened", started + self.seconds))
+        if self.seconds == math.inf:
+            return []
+        overdue = history[IS_LIVE][:known] & self.overdue(history, now)
+        slots = np.flatnonzero(overdue & ~episodes.by_slot("silent")[:known]).tolist()
+        incidents, assets = [], history.assets if slots else []
+        for slot in slots:
+            started, arrived = history[LAST_TIME].item(slot), history[LAST_ARRIVAL].item(slot)
+            episode = Episode("silent", assets[slot] or None, started, arrived)
+            episodes.add(assets[slot], episode)
+            incidents.append(episodes.write_entry(episode, "opened", started + self.seconds))
         return incidents
+
+    def _advance_live(
+        self, runs: Runs, history: History, seconds: Floats, arrivals: Floats, arrived: Floats
+    ) -> Mask:
+        began, offsets = history[FIRST_ARRIVAL], arrivals - seconds
+        began[runs.slots] = np.where(began[runs.slots], began[runs.slots], arrivals[runs.firsts])
+        # Records that arrive in the same second are one delivery. It keeps pace if its first
+        # record is about as old as that of the delivery before.
+        is_first = np.floor(arrivals) != np.floor(arrived)
+        before = runs.advance_held(np.c_[arrivals, offsets], is_first, history[DELIVERY])
+        keeps_pace = np.abs(offsets - before[:, 1]) < PACE_TOLERANCE * (arrivals - before[:, 0])
+        keeps_pace &= is_first & (before[:, 0] != 0)
+        clock = runs.advance_held(offsets, keeps_pace, history[CLOCK_OFFSET])
+        on_time = keeps_pace | (np.minimum(np.abs(offsets), np.abs(offsets - clock)) < self.seconds)
+        # Records with no time of their own are live once they have kept coming for a while.
+        lasted = arrivals - began[runs.slots][runs.run] >= self.seconds
+        live: Mask = np.where(offsets == 0, lasted, on_time)
+        return live
+
+    def _limit(self, usual: Floats) -> Floats:
+        """An asset that always pauses for longer than the rule allows is slow, and not silent."""
+        return np.where(usual > self.seconds, SLOW_FACTOR * usual, self.seconds)
+
+
+def _usual(last: Floats, before_last: Floats) -> Floats:
+    """The shorter of two intervals, so that one gap does not count. 0 if neither is known."""
+    return np.where(before_last > 0, np.minimum(last, before_last), last)

@@ -1,7 +1,7 @@
 """Follow every asset's incidents through batches of scores."""
 
-from collections.abc import Callable
-from itertools import compress
+from collections import Counter
+from collections.abc import Callable, Collection
 from operator import itemgetter
 
 import msgspec
@@ -11,7 +11,7 @@ from latentwatch.batch import Floats
 from latentwatch.incidents.anomaly import track_anomalies
 from latentwatch.incidents.episodes import Episodes, SortedScores
 from latentwatch.incidents.sensor_faults import SensorFaults
-from latentwatch.incidents.silence import LAST_ARRIVAL, Silence
+from latentwatch.incidents.silence import LAST_ARRIVAL, LAST_TIME, Interruptions, Silence
 from latentwatch.incidents.types import Episode, Incident, Rules
 from latentwatch.model.attribution import Attribution
 from latentwatch.model.model import Model
@@ -23,11 +23,13 @@ from latentwatch.runs import Runs, by_slot
 class _Saved(msgspec.Struct):
     history: bytes
     episodes: dict[str, dict[str, Episode]]
+    interruptions: list[tuple[float, float]] = []
 
 
 class Tracker:
     def __init__(self, model: Model, threshold: float, rules: Rules) -> None:
-        self.history = History()
+        self.history, self.interruptions = History(), Interruptions()
+        self.counts = Counter[str]()  # of records: "slow", and "unwatched" for want of a slot
         self.episodes = Episodes(self.history, model.id, threshold)
         self.configure(model, threshold, rules)
 
@@ -35,7 +37,7 @@ class Tracker:
         """Judge later records by these. Open incidents and timers carry on."""
         self._model, self._rules = model, rules
         self.episodes.model_id, self.episodes.threshold = model.id, threshold
-        self.silence = Silence(model.manifest, rules)
+        self.silence = Silence(model.manifest, rules, self.interruptions)
         self._sensor_faults = SensorFaults(model.manifest)
         self.history.keep_arrays([*Episodes.state, *Silence.state, *self._sensor_faults.state])
 
@@ -46,12 +48,13 @@ class Tracker:
         assets = scores.batch.assets()
         slots = self.history.assign_slots(assets, self._model.aligner.max_assets)
         rows = np.flatnonzero((slots >= 0) & ~np.isnan(scores.score))
+        self.counts["unwatched"] += len(scores) - len(scores.rejected) - len(rows)
         if not len(rows):
             return []
         rows, seconds = by_slot(rows, slots), np.where(np.isnan(seconds), arrivals, seconds)
         batch = SortedScores(scores, assets, seconds, arrivals, rows, Runs(slots[rows]))
         changes = [
-            *self.silence.track(batch, self.episodes),
+            *self.silence.track(batch, self.episodes, self.counts),
             *track_anomalies(batch, attribution, self.episodes, self._rules),
             *self._sensor_faults.track(batch, self.episodes),
         ]
@@ -61,22 +64,48 @@ class Tracker:
         """Call it once every record that arrived before `now` has been through `update`."""
         return self.silence.open_overdue(self.episodes, now)
 
-    def idle_assets(self, seconds: float) -> set[str]:
-        """Assets that can be evicted: no open incident, and idle for `seconds`."""
-        arrived = self.history[LAST_ARRIVAL][: len(self.history)]
-        idle = arrived < arrived.max(initial=0) - seconds
-        return set(compress(self.history.assets, idle.tolist())) - self.episodes.by_asset.keys()
+    def dead_assets(self, now: float, at_least: float) -> list[str]:
+        """The assets that are overdue and idle for `at_least` seconds, longest idle first."""
+        slots = np.flatnonzero(self.silence.overdue(self.history, now, at_least))
+        assets = self.history.assets if len(slots) else []
+        return [assets[x] for x in slots[np.argsort(self.history[LAST_ARRIVAL][slots])].tolist()]
+
+    def close_incidents(self, asset: str, now: float) -> list[Incident]:
+        """End an asset's episodes without a record."""
+        slot, entries = self.history.slot(asset), []
+        by_its_clock = (
+            now + self.history[LAST_TIME].item(slot) - self.history[LAST_ARRIVAL].item(slot)
+        )
+        for episode in list(self.episodes.by_asset.get(asset, {}).values()):
+            self.episodes.remove(asset, episode)
+            if episode.entries:
+                episode.ended = episode.ended or by_its_clock
+                entries.append(self.episodes.write_entry(episode, "closed", by_its_clock))
+        return entries
+
+    def reset(self, assets: Collection[str]) -> None:
+        """Forget all about these assets, and write no entry."""
+        self.history.reset(assets)
+        for asset in assets:
+            self.episodes.by_asset.pop(asset, None)
 
     def keep_assets(self, wanted: Callable[[str], bool]) -> None:
         self.history.keep_assets(wanted)
         episodes = self.episodes.by_asset
         self.episodes.by_asset = {asset: episodes[asset] for asset in filter(wanted, episodes)}
 
-    def to_bytes(self) -> bytes:
-        return msgspec.msgpack.encode(_Saved(self.history.to_bytes(), self.episodes.by_asset))
+    def to_bytes(self, assets: Collection[str]) -> bytes:
+        episodes = self.episodes.by_asset
+        own = {asset: episodes[asset] for asset in assets if asset in episodes}
+        saved = _Saved(self.history.to_bytes(assets), own, self.interruptions.periods)
+        return msgspec.msgpack.encode(saved)
 
-    def load(self, content: bytes) -> None:
-        """Add the assets that `to_bytes` saved."""
+    def load(self, content: bytes) -> list[str]:
+        """Add the assets that `to_bytes` saved, replacing any that are known. Returns them."""
         saved = msgspec.msgpack.decode(content, type=_Saved)
-        self.history.load(saved.history)
+        assets = self.history.load(saved.history)
+        for asset in assets:
+            self.episodes.by_asset.pop(asset, None)
         self.episodes.by_asset |= saved.episodes
+        self.interruptions.periods = saved.interruptions
+        return assets

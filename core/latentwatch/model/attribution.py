@@ -72,9 +72,11 @@ class Attributor:
         inputs = np.where(broken, np.nan, inputs)
         expected = self._expected(inputs)
         blame = self._contributions(inputs, expected, self._residual_scale)
-        if (misled := context[blame.argmax(axis=1)]).any():
+        if (blames_context := context[blame.argmax(axis=1)]).any():
             # Context is never at fault, so reconstruct these rows from the context alone.
-            expected[misled] = self._graph.expected(np.where(context, inputs[misled], np.nan))
+            expected[blames_context] = self._graph.expected(
+                np.where(context, inputs[blames_context], np.nan)
+            )
             blame = self._contributions(inputs, expected, self._residual_scale)
         blame += jumps**2
         blame[:, context] = 0

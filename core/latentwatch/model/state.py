@@ -54,6 +54,9 @@ class History:
     def __len__(self) -> int:
         return len(self._slots)
 
+    def __contains__(self, asset: str) -> bool:
+        return asset in self._slots
+
     def __getitem__(self, array: StateArray) -> NDArray[Any]:
         """The array itself, to read and write. It is valid until assets are added or removed."""
         if array.name not in self._arrays:
@@ -79,10 +82,11 @@ class History:
             self._add_assets(new[: max(0, limit - len(self))])
             return np.array([self._slots.get(asset, -1) for asset in assets], np.intp)
 
-    def reset(self, asset: str) -> None:
-        if asset in self._slots:
-            for array in self._arrays.values():
-                array[self._slots[asset]] = 0
+    def reset(self, assets: Iterable[str]) -> None:
+        """Set these assets' state back to that of new ones."""
+        slots = [self._slots[asset] for asset in assets if asset in self._slots]
+        for array in self._arrays.values():
+            array[slots] = 0
 
     def keep_arrays(self, arrays: Iterable[StateArray]) -> None:
         names = {array.name for array in arrays}
@@ -94,20 +98,25 @@ class History:
         self._slots = {asset: slot for slot, asset in enumerate(compress(self._slots, kept))}
         self._capacity = len(self._slots)
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, assets: Iterable[str]) -> bytes:
+        """The state of those of these assets that are known."""
+        known = list(filter(self._slots.__contains__, assets))
+        slots = self.assign_slots(known, 0)
         arrays = {
-            name: _SavedArray(array.dtype.str, array.shape[1:], array[: len(self)].tobytes())
+            name: _SavedArray(array.dtype.str, array.shape[1:], array.take(slots, 0).tobytes())
             for name, array in self._arrays.items()
         }
-        return msgspec.msgpack.encode(_Saved(self.assets, arrays))
+        return msgspec.msgpack.encode(_Saved(known, arrays))
 
-    def load(self, content: bytes) -> None:
-        """Add the assets that `to_bytes` saved, replacing any that are known."""
+    def load(self, content: bytes) -> list[str]:
+        """Add the assets that `to_bytes` saved, replacing any that are known. Returns them."""
         saved = msgspec.msgpack.decode(content, type=_Saved)
+        self.reset(saved.assets)
         slots = self.assign_slots(saved.assets, len(self) + len(saved.assets))
         for name, array in saved.arrays.items():
             rows = np.frombuffer(array.content, array.kind).reshape(len(slots), *array.shape)
             self[StateArray(name, array.shape, array.kind)][slots] = rows
+        return saved.assets
 
     def _add_assets(self, assets: Iterable[str]) -> None:
         for asset in assets:

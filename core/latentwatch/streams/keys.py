@@ -15,8 +15,10 @@ class Keys:
         self.open_incidents = self._prefix + "incidents:open"
         self.recent = self._prefix + "recent"
         self.pulse = self._prefix + "pulse"
-        self.checkpoints = self._prefix + "checkpoints"
-        self.older_checkpoints = self._prefix + "checkpoints:older"
+        self.incident_ranks = self._prefix + "incidents:ranks"
+        self.inherited = self._prefix + "checkpoints:inherited"
+        self.unreadable = self._prefix + "checkpoints:unreadable"
+        self.format_1_checkpoints = [self._prefix + x for x in ("checkpoints", "checkpoints:older")]
         self.problems = self._prefix + "problems"
         self.audit = self._prefix + "audit"
         self.replicas = self._prefix + "replicas"
@@ -30,6 +32,9 @@ class Keys:
 
     def all_records(self, partitions: int) -> list[str]:
         return [self.records(partition) for partition in range(partitions)]
+
+    def checkpoint(self, partition: int) -> str:
+        return f"{self._prefix}checkpoints:{partition}"
 
     def lease(self, partition: int) -> str:
         return f"{self._prefix}lease:{partition}"

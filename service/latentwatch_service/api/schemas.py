@@ -86,7 +86,8 @@ class Status(Threshold):
     records_scored: int
     anomalies: int
     dead_letters: int
-    lost: int = Field(description="Unscored records that someone else trimmed or deleted")
+    lost: int = Field(description="Records removed from the input or the dead letters unscored")
+    trimmed: dict[str, int] = Field(description="Entries trimmed from each output stream")
     backlog: int = Field(description="Records that wait to be scored")
     backlog_age_seconds: float
     paused_by: str | None = Field(description="A consumer group that holds up scoring")
@@ -108,6 +109,18 @@ class Status(Threshold):
 class Page(BaseModel):
     entries: list[dict[str, Any]] = Field(description="Oldest first")
     next: str = Field(description="Pass this as `after` to go on", examples=["1767225600000-0"])
+    gap: bool = Field(False, description="Entries that followed `after` have been trimmed")
+
+
+class Group(BaseModel):
+    name: str
+    stream: str
+    waiting: int = Field(description="Entries that it has not acknowledged")
+    waiting_seconds: float
+
+
+class Groups(BaseModel):
+    groups: list[Group]
 
 
 class Resent(BaseModel):

@@ -1,13 +1,20 @@
 """Send dead letters again, once the active model can score them."""
 
+from contextlib import suppress
+
 import msgspec
 
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.records import combine
 from latentwatch.streams.keys import partition_of
-from latentwatch_service.detector.detector import Detector
+from latentwatch_service.detector.detector import Detector, LoadedSettings
+from latentwatch_service.storage import outputs
 
-PAGE = 100
+PAGE = 1000
+
+
+class _Letter(msgspec.Struct):
+    original: str
 
 
 async def resend(detector: Detector) -> tuple[int, int]:
@@ -15,22 +22,26 @@ async def resend(detector: Detector) -> tuple[int, int]:
     store, resent, kept, after = detector.store, 0, 0, "0-0"
     newest = await store.page(store.keys.dead_letters, None, 1)
     while newest and (page := await store.page(store.keys.dead_letters, after, PAGE, newest[0][0])):
-        for after, body in page:
-            original = msgspec.json.decode(body)["original"].encode()
-            partition = _destination(original, detector)
-            if partition is None:
-                kept += 1
-            else:
-                resent += await store.resend(after, original, partition)
+        active, after = detector.active, page[-1][0]
+        letters = await detector.request_threads.run(_scorable, page, active)
+        resent += await outputs.resend(store, letters, active.settings.partitions)
+        kept += len(page) - len(letters)
     return resent, kept
 
 
-def _destination(original: bytes, detector: Detector) -> int | None:
-    reader = detector.active.reader
-    try:
-        batch = combine([reader.read(original)], reader.columns)
-    except LatentwatchError:
-        return None
-    if batch.rejected or not batch:
-        return None
-    return partition_of(batch.assets()[0], detector.active.settings.partitions)
+def _scorable(page: outputs.Page, active: LoadedSettings) -> list[tuple[str, bytes, int]]:
+    """The id, original and partition of each letter that the model does not reject."""
+    read = []
+    for letter_id, body in page:
+        original = msgspec.json.decode(body, type=_Letter).original.encode()
+        with suppress(LatentwatchError):
+            if len(records := active.reader.read(original)) == 1:
+                read.append((letter_id, original, records))
+    batch = combine([records for _, _, records in read], active.reader.columns)
+    return [
+        (letter_id, original, partition_of(asset, active.settings.partitions))
+        for row, ((letter_id, original, _), asset) in enumerate(
+            zip(read, batch.assets(), strict=True)
+        )
+        if row not in batch.rejected
+    ]

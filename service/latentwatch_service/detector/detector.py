@@ -6,12 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from latentwatch.errors import LatentwatchError
+from msgspec.structs import replace
+
+from latentwatch.columns import Columns
+from latentwatch.errors import LatentwatchError, listing
 from latentwatch.formats.json import JsonReader
 from latentwatch.model.model import Model
 from latentwatch.model.runtime import DeviceChoice
 from latentwatch_service.monitoring.metrics import Metrics
 from latentwatch_service.monitoring.problems import Problems
+from latentwatch_service.monitoring.remedies import Kind
+from latentwatch_service.monitoring.summaries import MAX_PER_SECOND, ScoreSummary, read_summaries
 from latentwatch_service.storage.settings import Settings
 from latentwatch_service.storage.store import Store
 from latentwatch_service.threads import Threads
@@ -49,21 +54,26 @@ class Detector:
         self._device: DeviceChoice = "auto" if model.runtime.cpu_session else model.runtime.device
         self._lock = asyncio.Lock()  # or a slow reply could bring back older settings
 
-    async def register(self, partitions: int | None) -> None:
-        """Join the detector in Redis. A model file other than the last one given becomes active."""
+    async def register(self, partitions: int | None, replace_sensors: bool = False) -> None:
+        """Join the detector in Redis. A model file that it has not been given becomes active."""
         given = self._given
         while True:
             old = await self.store.settings()
-            new = base = old or self.active.settings
-            if base.given != given.id:
-                new = base.with_active(given.id).revised(given=given.id, shadow=None)
+            base = old or self.active.settings
+            new = base.with_given(given.id)
+            if new.model != base.model and not replace_sensors:
+                self._check_sensors(await self.store.columns())
             if old is None or (partitions or base.partitions) != base.partitions:
                 new = new.revised(partitions=partitions or base.partitions)
             if new is old:
-                return await self.refresh()
+                await self.refresh()
+                break
             loaded = await self._load(new, [given]) or self._with_own_model(new)
             if await self._save(old, loaded, "start", [given]):
-                return None
+                break
+        if self.active.model.id != given.id:
+            message = "%s: the given file, model %s, has been replaced; see `latentwatch model`"
+            log.warning(message, self.name, given.id)
 
     async def refresh(self) -> None:
         async with self._lock:
@@ -90,8 +100,24 @@ class Detector:
         loaded = await self._load(settings, at_hand)
         return loaded or await self._load(settings.revised(shadow=None), at_hand) or self.active
 
+    async def summaries(self, seconds: int) -> list[ScoreSummary]:
+        """The score summaries of the last `seconds` in which records came."""
+        model, partitions = self.active.model, self.active.settings.partitions
+        count = seconds * min(partitions, MAX_PER_SECOND)
+        bodies = [body for _, body in await self.store.page(self.store.keys.pulse, None, count)]
+        return await self.request_threads.run(read_summaries, bodies, model, seconds, partitions)
+
     async def open_model(self, content: bytes) -> Model:
         return await asyncio.to_thread(Model, content, self._device)
+
+    def _check_sensors(self, served: Columns | None) -> None:
+        """Two files named `model.onnx` are easily given to one detector by mistake."""
+        if served and (odd := sorted(set(served.sensors) ^ set(self._given.sensors))):
+            raise LatentwatchError(
+                f"the detector {self.name!r} has a model with other sensors: {listing(odd)} "
+                "are in only one of the two. Serve this one under another name, as "
+                "NAME=MODEL.onnx; or, to change the sensors, add --replace-sensors"
+            )
 
     async def _refresh(self) -> None:
         stored = await self.store.settings()
@@ -102,7 +128,8 @@ class Detector:
                 log.info("%s: following the settings to model %s", self.name, active.model.id)
             self.active = active
             return
-        log.warning("%s: Redis has lost the settings or a model; restoring them", self.name)
+        text = "time(s) Redis had lost the settings or a model; restoring them from a replica"
+        self.problems.count(Kind.settings_restored, 1, text)
         restored = self._with_own_model(stored or self.active.settings)
         await self._save(stored, restored, "restore", [restored.model])
 
@@ -122,8 +149,13 @@ class Detector:
                 if not (content := await self.store.model_file(wanted)):
                     return None
                 models[wanted] = await self.open_model(content)
-        shadow = models.get(settings.shadow or "")
-        return LoadedSettings.of(settings, models[settings.model], shadow)
+        model, shadow = models[settings.model], models.get(settings.shadow or "")
+        if shadow and set(shadow.sensors) != set(model.sensors):
+            log.warning(
+                "%s: the shadow has other sensors than the model, and is dropped", self.name
+            )
+            settings, shadow = replace(settings, shadow=None), None
+        return LoadedSettings.of(settings, model, shadow)
 
     async def _save(
         self, old: Settings | None, new: LoadedSettings, by: str, models: Sequence[Model]

@@ -84,7 +84,7 @@ class Metrics:
         self._scored = counter("records_scored", "Records of the stream that were scored")
         self._anomalies = counter("anomalies", "Records of the stream that were flagged")
         self._dead_letters = counter("dead_letters", "Stream records that could not be scored")
-        self._lost = counter("records_lost", "Unscored records that someone else removed")
+        self._lost = counter("records_lost", "Records that were removed without a score")
         self._incidents = counter("incident_entries", "Incidents that opened, re-alarmed or closed")
         sizes, times = tuple(4.0**power for power in range(9)), _steps(-5, 0, (1, 3))
         self._batch_size = histogram("batch_size", "Records in one run of the model", sizes)
@@ -104,7 +104,7 @@ class Metrics:
     def count_commit(
         self, scores: Scores, arrivals: Floats, output: Output, commit: Commit
     ) -> None:
-        self._lost.inc(commit.lost)
+        self._lost.inc(commit.lost + commit.trimmed_fresh.get("dead_letters", 0))
         self._incidents.inc(len(output.incidents))
         if not len(scores):
             return

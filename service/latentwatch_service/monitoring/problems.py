@@ -57,6 +57,10 @@ class Problems:
         self._logged: set[str] = set()
         self._lock = threading.Lock()
 
+    @property
+    def redis_is_failing(self) -> bool:
+        return any(Kind[entry.kind] in LOCAL for entry in list(self._conditions.values()))
+
     def report(self, kind: Kind, text: str, subject: object = "") -> None:
         """Raise a condition, or update its text."""
         key = f"{kind.name}:{subject}"

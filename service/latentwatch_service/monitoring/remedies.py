@@ -29,6 +29,7 @@ class Kind(Enum):
     connections_dropped = "Check for a stalled sender, or for one that opens too many connections."
     records_rejected = "Correct the sender; the reply lists each under `rejected`."
     dead_letters = "List them with `latentwatch dead-letters`, and correct the producer."
+    dead_letters_trimmed = "Correct the producer at once, or raise --output-budget."
     records_lost = "Stop whatever trims or deletes the input stream, such as XADD with MAXLEN."
     times_unreadable = "Send ISO 8601 or Unix time."
 
@@ -37,7 +38,7 @@ class Kind(Enum):
     assets_evicted = "If they are still in use, serve with more --partitions."
     feed_rate = "Send at the rate of the training data, or retrain at this rate."
     watching_interrupted = "Check that the senders have sent what they held back."
-    state_lost = "Close by hand, in your own tools, any incident that was open."
+    state_lost = "The assets in them start afresh, and their open incidents are closed."
     settings_restored = "Check Redis's persistence: records and history may be lost."
     model_misfit = "Unless the whole plant is at fault, retrain with `latentwatch retrain`."
     shadow_failing = "Remove it with `latentwatch model drop`."

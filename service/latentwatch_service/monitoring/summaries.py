@@ -1,5 +1,6 @@
 """Per-second score summaries, and the live view and drift report that are built from them."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from latentwatch.batch import Floats
 from latentwatch.model.model import Model
 from latentwatch.model.scores import Scores
 
+DRIFT_SECONDS, VIEW_SECONDS = 120, 300  # in which records came
+MAX_PER_SECOND = 4  # summaries from all partitions together
 BINS_PER_DECADE = 40
 MIN_SCORE, MAX_SCORE = 1e-9, 1e12  # scores beyond are counted at the edge
 MIN_BATCH_SAMPLES = 16  # rows sampled from each batch, besides the flagged ones
@@ -40,6 +43,7 @@ class SummaryBuilder:
 
     def __init__(self, model: Model) -> None:
         self.model, self._random = model, np.random.default_rng(0)
+        self._last_slot = -1
         self._start()
 
     def _start(self) -> None:
@@ -71,9 +75,10 @@ class SummaryBuilder:
         for tag in self.model.manifest.tag_columns:
             self._tags.update(f"{tag}: {value}" for value in sample.meta[tag][: len(flagged)])
 
-    def take(self, now: float) -> list[bytes]:
-        if not self._scores:
+    def take(self, now: float, partitions: int) -> list[bytes]:
+        if not self._scores or _slot(now, partitions) == self._last_slot:
             return []
+        self._last_slot = _slot(now, partitions)
         scores, graph = np.concatenate(self._scores), self.model.graph
         scores = scores[~np.isnan(scores)]
         first = round(np.log10(MIN_SCORE) * BINS_PER_DECADE)
@@ -100,9 +105,27 @@ class SummaryBuilder:
         return [msgspec.json.encode(summary)]
 
 
-def read_summaries(bodies: Sequence[bytes], model: Model) -> list[ScoreSummary]:
-    summaries = (msgspec.json.decode(body, type=ScoreSummary) for body in bodies)
-    return [summary for summary in summaries if summary.model == model.id]
+def read_summaries(
+    bodies: Sequence[bytes], model: Model, seconds: int, partitions: int
+) -> list[ScoreSummary]:
+    """The model's summaries of the last `seconds` in which records came."""
+    summaries = [msgspec.json.decode(body, type=ScoreSummary) for body in bodies]
+    slots = sorted({_slot(summary.time, partitions) for summary in summaries})
+    recent = set(slots[-math.ceil(seconds / _interval(partitions)) :])
+    return [x for x in summaries if x.model == model.id and _slot(x.time, partitions) in recent]
+
+
+def seconds_covered(summaries: Sequence[ScoreSummary], partitions: int) -> float:
+    return len({_slot(summary.time, partitions) for summary in summaries}) * _interval(partitions)
+
+
+def _interval(partitions: int) -> float:
+    """The seconds between one partition's summaries."""
+    return max(1, partitions / MAX_PER_SECOND)
+
+
+def _slot(time: float, partitions: int) -> int:
+    return int(time / _interval(partitions))
 
 
 def drift(summaries: Sequence[ScoreSummary], model: Model) -> dict[str, Any] | None:

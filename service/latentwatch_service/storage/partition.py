@@ -1,10 +1,12 @@
 """What a worker asks of Redis for one partition: its lease, its entries, and the commit."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+from redis.exceptions import OutOfMemoryError
 
 from latentwatch.incidents.types import Incident
 from latentwatch.streams.scripts import named_call, read_reply
@@ -14,12 +16,17 @@ from latentwatch_service.storage.store import LEASE_MS, Store
 Entry = tuple[bytes, list[bytes]]  # its id; then name, value, name, value...
 
 WAIT_MS = 1000  # for new entries; well under the lease and the socket's timeout
-SUMMARY_BYTES = 2**22
+SUMMARY_BYTES = 2**24
+UNREADABLE_KEPT = 4  # chunks
 
 
 class Claim(msgspec.Struct):
     cursor: str  # the last entry that was committed
     checkpoint_cursor: str
+    saves: int  # checkpoints so far
+    inherits: bool  # its assets are still in the checkpoints of earlier partitions
+    last_commit_ms: int  # 0 if there has been none
+    at_ms: int
     settings_ahead: bool  # a control message beyond the cursor brings the current settings
 
 
@@ -29,7 +36,7 @@ class Span(NamedTuple):
     after: str
     last: str
     entries: int = 0
-    surplus: int = 0  # records in blocks, beyond one for each block
+    extra_records: int = 0  # records in blocks, beyond one for each block
 
 
 @dataclass(slots=True, kw_only=True)
@@ -42,15 +49,18 @@ class Output:
     incidents: Sequence[Incident] = ()
     recent: Sequence[bytes] = ()
     summaries: Sequence[bytes] = ()
-    checkpoint: Sequence[bytes] = ()
+    checkpoint: Sequence[bytes] = ()  # chunks to add
+    is_snapshot: bool = False  # they replace the earlier chunks
     compared: str = ""  # `Settings.compared`
     comparison: Mapping[str, int] = field(default_factory=dict)  # by `COMPARISON_CASES`
 
 
 class Commit(msgspec.Struct):
     outcome: Literal["committed", "lease lost", "cursor moved", "settings missed", "paused"]
-    at_ms: int = 0  # by Redis's clock, which also made the entries' ids
-    lost: int = 0
+    at_ms: int  # by Redis's clock, which also made the entries' ids
+    lost: int  # unscored records that someone else removed
+    undelivered: int  # incident entries that were trimmed before the webhook had them
+    trimmed_fresh: dict[str, int]  # by stream: entries that were trimmed, and probably unread
     paused_by: str | None = None
 
 
@@ -59,19 +69,27 @@ class Partition:
         self.number, self._store, self._redis = number, store, store.redis
         self._records, keys = store.keys.records(number), store.keys
         self._keys = {"state": keys.state, "lease": keys.lease(number), "records": self._records}
+        self._keys |= {"checkpoint": keys.checkpoint(number), "inherited": keys.inherited}
+        self._saves = 0
         self._lease: dict[str, Any] = {"replica": store.replica, "lease_ms": LEASE_MS}
 
     async def claim(self) -> Claim | None:
         """None while another replica holds the lease."""
         call = named_call(self._keys, partition=self.number, **self._lease)
         reply = await self._store.run("claim", call)
-        return read_reply(reply, Claim) if reply else None
+        claim = read_reply(reply, Claim) if reply else None
+        self._saves = claim.saves if claim else 0
+        return claim
 
     async def release(self) -> None:
         await self._store.run("release", named_call(self._keys, **self._lease))
 
-    async def length(self) -> int:
-        return int(await self._redis.xlen(self._records))
+    async def is_saved(self) -> bool:
+        """Whether the stream is empty, and the partition's assets are in its own checkpoint."""
+        own, inherited = [
+            await self._redis.exists(self._keys[x]) for x in ("checkpoint", "inherited")
+        ]
+        return own >= inherited and not await self._redis.xlen(self._records)
 
     async def read(self, after: str, count: int, wait: bool) -> list[Entry]:
         block = WAIT_MS if wait else None
@@ -84,11 +102,16 @@ class Partition:
         entries: Any = await self._redis.xrange(self._records, f"({after}", last, count)
         return list(entries)
 
-    async def checkpoints(self) -> list[bytes]:
-        """The partition's own, or else all those from before the partitions were changed."""
-        own: Any = await self._redis.hget(self._store.keys.checkpoints, str(self.number))
-        older: Any = None if own else await self._redis.hvals(self._store.keys.older_checkpoints)
-        return [own] if own else list(older)
+    async def read_chunks(self, claim: Claim, start: int, count: int) -> list[bytes]:
+        key = self._keys["inherited" if claim.inherits else "checkpoint"]
+        chunks: Any = await self._redis.lrange(key, start, start + count - 1)
+        return list(chunks)
+
+    async def set_aside(self, chunk: bytes) -> None:
+        """Keep an unreadable chunk for inspection, if Redis has room."""
+        with suppress(OutOfMemoryError):
+            await self._redis.lpush(self._store.keys.unreadable, chunk)
+            await self._redis.ltrim(self._store.keys.unreadable, 0, UNREADABLE_KEPT - 1)
 
     async def commit(self, span: Span, output: Output, settings: Settings) -> Commit:
         """`settings` are those that the worker has reached at the end of the span."""
@@ -103,12 +126,16 @@ class Partition:
         budgets = dict.fromkeys(bodies, budget) | {"pulse": min(budget, SUMMARY_BYTES)}
         written = [name for name in bodies if bodies[name]]
         call = named_call(
-            keys=self._keys | keys.named("checkpoints", "open_incidents", *written),
+            keys=self._keys | keys.named("open_incidents", "incident_ranks", *written),
             blobs={"checkpoint": output.checkpoint} | {name: bodies[name] for name in written},
             budgets={name: budgets[name] for name in written},
             incidents=[
-                {"id": x.incident_id, "is_open": x.state != "closed"} for x in output.incidents
+                {"id": x.incident_id, "is_open": x.state != "closed", "peak": x.peak or 0}
+                for x in output.incidents
             ],
+            is_snapshot=output.is_snapshot,
+            saves=self._saves,
+            has_webhook=self._store.has_webhook,
             partition=self.number,
             revision=settings.revision,
             scored=output.scored,
@@ -117,4 +144,6 @@ class Partition:
             **span._asdict(),
             **self._lease,
         )
-        return read_reply(await self._store.run("commit", call), Commit)
+        commit = read_reply(await self._store.run("commit", call), Commit)
+        self._saves += commit.outcome == "committed" and bool(output.checkpoint)
+        return commit

@@ -9,14 +9,15 @@ from latentwatch.errors import LatentwatchError
 from latentwatch.incidents.types import Rules
 from latentwatch.model.model import Model
 
-FORMAT = 1  # of all a detector's keys
+FORMAT = 2  # of all a detector's keys
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     revision: str = ""  # random, since a counter would repeat after a failover
     model: str  # the active one
-    given: str  # the one that `serve` was last given
+    given: str  # the last one that became active by being given to `serve`
+    also_given: list[str] = []  # those given to `serve` since then, while they were active
     previous: str | None = None
     shadow: str | None = None
     partitions: int = 1
@@ -52,6 +53,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         previous = self.previous if model == self.model else self.model
         shadow = None if model == self.shadow else self.shadow
         return self.revised(model=model, previous=previous, shadow=shadow)
+
+    def with_given(self, model: str) -> Self:
+        """A file given to `serve` becomes active, unless this is a restart with a known one."""
+        if model == self.given or model in self.also_given:
+            return self
+        if model == self.model:
+            return self.revised(also_given=[*self.also_given, model])
+        return self.with_active(model).revised(given=model, also_given=[])
 
     def resolve(self, model: Model) -> tuple[float, float | None]:
         """A model's threshold, and the false-alarm rate behind it unless it is a number."""

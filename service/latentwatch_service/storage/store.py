@@ -11,8 +11,9 @@ from latentwatch.columns import Columns
 from latentwatch.model.model import Model
 from latentwatch.streams.keys import Keys
 from latentwatch.streams.scripts import Call, named_call, read_reply, source
+from latentwatch_service.config import MAX_PARTITIONS
 from latentwatch_service.storage import control
-from latentwatch_service.storage.settings import Settings
+from latentwatch_service.storage.settings import FORMAT, Settings
 
 LEASE_MS = 5000
 COMPARISON_CASES = ("by_neither", "by_active", "by_shadow", "by_both")  # who flagged a record
@@ -25,6 +26,7 @@ class Totals(msgspec.Struct):
     anomalies: int
     dead_letters: int
     lost: int
+    trimmed: dict[str, int]
     open_incidents: int
     paused_by: str | None = None
 
@@ -35,6 +37,7 @@ class Store:
     ) -> None:
         self.redis, self.keys, self.replica = redis, Keys(detector), replica
         self.max_backlog, self.output_budget = max_backlog, output_budget
+        self.has_webhook = False  # then commits keep the incident entries that it has not had
         self._script = cache(self._register)
 
     async def run(self, script: str, call: Call) -> Any:
@@ -45,7 +48,16 @@ class Store:
 
     async def settings(self) -> Settings | None:
         content: Any = await self.redis.hget(self.keys.state, "settings")
-        return Settings.decode(content) if content else None
+        settings = Settings.decode(content) if content else None
+        if settings and settings.format < FORMAT:
+            await self._upgrade(settings)
+            return await self.settings()
+        return settings
+
+    async def columns(self) -> Columns | None:
+        """Those of the active model."""
+        content: Any = await self.redis.hget(self.keys.state, "columns")
+        return msgspec.json.decode(content, type=Columns) if content else None
 
     async def heartbeat(self, partitions: Iterable[int]) -> list[str]:
         """Stay among the live replicas, which are returned, and renew these partitions' leases."""
@@ -65,9 +77,13 @@ class Store:
         models: Sequence[Model],
     ) -> str:
         """Returns "done", "not drained", or "conflict" if `old` is out of date."""
-        keys = self.keys.named("state", "models", "audit", "checkpoints", "older_checkpoints")
+        keys, partitions = self.keys, range(old.partitions if old else 0)
         call = named_call(
-            keys={**keys, "streams": self.keys.all_records(old.partitions if old else 0)},
+            keys={
+                **keys.named("state", "models", "audit", "inherited"),
+                "streams": list(map(keys.records, partitions)),
+                "checkpoints": list(map(keys.checkpoint, partitions)),
+            },
             blobs={"control": [control.encode(new)], "models": [x.content for x in models]},
             model_ids=[model.id for model in models],
             seen_revision=old.revision if old else "",
@@ -85,10 +101,6 @@ class Store:
     async def comparison(self) -> dict[str, int]:
         counts: Any = await self.redis.hmget(self.keys.state, COMPARISON_CASES)
         return {case: int(count or 0) for case, count in zip(COMPARISON_CASES, counts, strict=True)}
-
-    async def open_incidents(self, most: int) -> list[bytes]:
-        pairs: Any = await self.redis.hrandfield(self.keys.open_incidents, most, withvalues=True)
-        return list(pairs[1::2])
 
     async def webhook_cursor(self) -> str:
         """The last incident entry that was delivered. A new webhook starts after the newest."""
@@ -119,10 +131,24 @@ class Store:
             entries = await self.redis.xrange(stream, f"({after}", until, count)
         return [(entry_id.decode(), pairs[1]) for entry_id, pairs in entries]
 
-    async def resend(self, letter_id: str, original: bytes, partition: int) -> bool:
-        keys = {"dead_letters": self.keys.dead_letters, "records": self.keys.records(partition)}
-        call = named_call(keys, {"originals": [original]}, id=letter_id)
-        return bool(await self.run("resend", call))
+    async def move_strays(self, most: int) -> int:
+        """Move entries out of input streams that no worker reads. Returns how many it found."""
+        keys = {"state": self.keys.state, "streams": self.keys.all_records(MAX_PARTITIONS)}
+        return int(await self.run("strays", named_call(keys, most=most)))
+
+    async def _upgrade(self, old: Settings) -> None:
+        new, keys = old.revised(format=FORMAT), self.keys
+        call = named_call(
+            keys={
+                **keys.named("state", "inherited", "open_incidents", "incident_ranks"),
+                "format_1_checkpoints": keys.format_1_checkpoints,
+                "checkpoints": list(map(keys.checkpoint, range(old.partitions))),
+            },
+            seen_revision=old.revision,
+            revision=new.revision,
+            settings=msgspec.json.encode(new).decode(),
+        )
+        await self.run("upgrade", call)
 
     def _register(self, name: str) -> Any:
         package = "latentwatch.streams" if name == "append" else "latentwatch_service.storage"

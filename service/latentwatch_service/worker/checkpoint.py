@@ -1,93 +1,83 @@
-"""Save a partition's per-asset state to Redis, and restore it.
+"""A partition's per-asset state, as a list of chunks in which later ones override earlier ones.
 
-The state is too large for every commit. It goes with one about once a second, and the input is
-trimmed only then. A new worker loads the checkpoint, and replays the entries since without output.
+About once a second, a commit adds a chunk with the assets that have changed. When the list has
+grown to twice the size of the state, a snapshot replaces it. So the bytes that are written follow
+the changes, and no chunk grows with the number of assets.
 """
 
-import asyncio
-import time
+from collections.abc import Collection, Sequence
 
 import msgspec
 
-from latentwatch.streams.keys import partition_of
-from latentwatch_service.detector.detector import Detector
-from latentwatch_service.storage.partition import Claim, Output, Partition, Span
+from latentwatch_service.storage.partition import Output
 from latentwatch_service.storage.settings import Settings
-from latentwatch_service.storage.store import LEASE_MS
-from latentwatch_service.worker.entries import decode_entries
 from latentwatch_service.worker.pipeline import PartitionPipeline
 
-REPLAY_ENTRIES = 256
-PAUSE = 0.1  # seconds
+MAX_CHUNK_ASSETS = 1000
+CHUNKS_OF_FULL_STATE = 32  # at least, for a model with so many sensors that it has few slots
+CHUNK_COST = 16  # the time to load an empty chunk, in assets
 
 
-class Checkpoint(msgspec.Struct):
-    settings: Settings  # in force at the checkpoint's cursor
+class Chunk(msgspec.Struct):
+    settings: Settings  # in force when it was written
     histories: dict[str, bytes]  # by model, the active one first
     incidents: bytes
+    evicted: list[str] = []
 
 
-def save(pipeline: PartitionPipeline) -> bytes:
-    pipeline.evict_idle()
-    histories = {model: history.to_bytes() for model, history in pipeline.histories.items()}
-    checkpoint = Checkpoint(pipeline.loaded.settings, histories, pipeline.tracker.to_bytes())
-    return msgspec.msgpack.encode(checkpoint)
+def encode(
+    pipeline: PartitionPipeline, assets: Collection[str], evicted: Sequence[str] = ()
+) -> bytes:
+    histories = {model: history.to_bytes(assets) for model, history in pipeline.histories.items()}
+    incidents = pipeline.tracker.to_bytes(assets)
+    return msgspec.msgpack.encode(Chunk(pipeline.loaded.settings, histories, incidents, [*evicted]))
 
 
-async def restore(detector: Detector, partition: Partition, claim: Claim) -> PartitionPipeline:
-    saved = [msgspec.msgpack.decode(x, type=Checkpoint) for x in await partition.checkpoints()]
-    pipeline = PartitionPipeline(
-        await detector.load(saved[0].settings) if saved else detector.active
-    )
-    for checkpoint in saved:
-        pipeline.tracker.load(checkpoint.incidents)
-        of_active_model = next(iter(checkpoint.histories.values()))
-        for model, history in pipeline.histories.items():
-            history.load(checkpoint.histories.get(model, of_active_model))
-    pipeline.configure(pipeline.loaded)  # drops the arrays of models that are gone
-
-    cursor = claim.checkpoint_cursor
-    while entries := await partition.read_until(cursor, claim.cursor, REPLAY_ENTRIES):
-        await pipeline.apply_control(entries, detector)
-        entry_batch = await detector.worker_threads.run(
-            decode_entries, entries, pipeline.loaded.reader
-        )
-        await detector.worker_threads.run(pipeline.run, entry_batch)
-        cursor = entry_batch.span(cursor).last
-
-    current = detector.active
-    if any(checkpoint.settings.partitions != current.settings.partitions for checkpoint in saved):
-        partitions = current.settings.partitions
-        pipeline.keep_assets(lambda asset: partition_of(asset, partitions) == partition.number)
-        pipeline.configure(current)
-    elif not claim.settings_ahead:
-        pipeline.configure(current)
-    return pipeline
+def decode(content: bytes) -> Chunk:
+    return msgspec.msgpack.decode(content, type=Chunk)
 
 
-async def save_and_release(detector: Detector, partition: Partition) -> bool:
-    """Bring the checkpoint up to the cursor. False while another replica holds the lease."""
-    claim = await partition.claim()
-    if claim and claim.checkpoint_cursor != claim.cursor:
-        pipeline = await restore(detector, partition, claim)
-        output = Output(checkpoint=[save(pipeline)])
-        await partition.commit(Span(claim.cursor, claim.cursor), output, pipeline.loaded.settings)
-    await partition.release()
-    return claim is not None
+def load(pipeline: PartitionPipeline, chunk: Chunk) -> set[str]:
+    """Returns the assets that it held."""
+    assets = set(pipeline.tracker.load(chunk.incidents))
+    of_active_model = next(iter(chunk.histories.values()))
+    for model, history in pipeline.histories.items():
+        assets.update(history.load(chunk.histories.get(model, of_active_model)))
+    return assets
 
 
-async def prepare_repartition(detector: Detector, partitions: int | None) -> None:
-    """Streams must be empty to be repartitioned, so checkpoint those whose worker was killed."""
-    store = detector.store
-    settings = await store.settings()
-    if settings is None or partitions in (None, settings.partitions):
-        return
-    if (await store.totals(settings.partitions)).backlog:
-        return  # `Detector.register` refuses
-    await detector.refresh()
-    deadline = time.monotonic() + LEASE_MS / 1000 + PAUSE  # for a dead worker's lease to lapse
-    for partition in (Partition(store, number) for number in range(settings.partitions)):
-        while await partition.length() and time.monotonic() < deadline:
-            if await save_and_release(detector, partition):
-                break
-            await asyncio.sleep(PAUSE)
+class Checkpointer:
+    def __init__(self, pipeline: PartitionPipeline) -> None:
+        self.pipeline = pipeline
+        self.saved_models: list[str] | None = None  # those of the chunks; None forces a snapshot
+        self._listed = 0  # the size of the list, in assets
+        self._evicted: set[str] = set()
+
+    def load(self, chunk: Chunk) -> None:
+        assets = load(self.pipeline, chunk)
+        self._evicted.update(chunk.evicted)
+        self._evicted -= assets
+        self._listed += len(assets) + len(chunk.evicted) + CHUNK_COST
+
+    def finish_loading(self) -> None:
+        if self._evicted:
+            self.pipeline.keep_assets(lambda asset: asset not in self._evicted)
+        self.pipeline.configure(self.pipeline.loaded)  # drops the arrays of models that are gone
+        self._evicted = set()
+
+    def save(self, output: Output) -> None:
+        """Add the changes since the last call to an output, which must then be committed."""
+        pipeline, models = self.pipeline, list(self.pipeline.histories)
+        assets, evicted = list(filter(pipeline.knows, pipeline.changed)), list(pipeline.evicted)
+        pipeline.changed, pipeline.evicted = set(), set()
+        self._listed += len(assets) + len(evicted) + CHUNK_COST
+        is_long = self._listed > 2 * len(pipeline.tracker.history) + 4 * CHUNK_COST
+        if is_long or models != self.saved_models:
+            assets, evicted, output.is_snapshot = pipeline.assets(), [], True
+            self._listed, self.saved_models = len(assets), models
+        slots = pipeline.loaded.model.aligner.max_assets
+        size = max(1, min(MAX_CHUNK_ASSETS, slots // CHUNKS_OF_FULL_STATE))
+        output.checkpoint = [
+            *(encode(pipeline, (), evicted[x : x + size]) for x in range(0, len(evicted), size)),
+            *(encode(pipeline, assets[x : x + size]) for x in range(0, len(assets) or 1, size)),
+        ]

@@ -2,10 +2,9 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -32,42 +31,37 @@ class EntryBatch:
     entries: Sequence[Entry]
     batch: Batch
     starts: list[int]  # each entry's first row in the batch
+    arrivals: Floats  # when Redis received each record, in seconds
     size: int  # bytes, roughly
-    surplus: int = 0  # records in blocks, beyond one for each block
+    extra_records: int = 0  # records in blocks, beyond one for each block
 
     def span(self, after: str) -> Span:
         last = self.entries[-1][0].decode() if self.entries else after
-        return Span(after, last, len(self.entries), self.surplus)
+        return Span(after, last, len(self.entries), self.extra_records)
 
     def origin(self, row: int) -> tuple[Entry, int]:
         """The entry that held a row, and the row's place in it."""
         entry = bisect_right(self.starts, row) - 1
         return self.entries[entry], row - self.starts[entry]
 
-    @cached_property
-    def arrivals(self) -> Floats:
-        """When Redis received each record, in seconds. An entry's id starts with that time."""
-        arrived = np.array(
-            [int(entry_id.partition(b"-")[0]) for entry_id, _ in self.entries], float
-        )
-        return np.repeat(arrived / 1000, np.diff([*self.starts, len(self.batch)]))
 
+def decode_entries(
+    entries: Sequence[Entry], reader: JsonReader, failed: Mapping[bytes, str] = {}
+) -> EntryBatch:
+    """Take entries from the front until the batch is full, or up to the next control message.
 
-def decode_entries(entries: Sequence[Entry], reader: JsonReader) -> EntryBatch:
-    """Take entries from the front until the batch is full, or up to the next control message."""
+    The `failed` entries, given by id with a reason, are rejected unread.
+    """
     bodies = [pairs[1] for _, pairs in entries if len(pairs) == 2 and pairs[0] == b"body"]
     size = sum(map(len, bodies))
-    if (
-        0 < len(bodies) == len(entries)
-        and size < BATCH_BYTES
-        and (batch := reader.read_each(bodies))
-    ):
-        return EntryBatch(entries, batch, list(range(len(entries))), size)
+    is_plain = 0 < len(bodies) == len(entries) and size < BATCH_BYTES and not failed
+    if is_plain and (batch := reader.read_each(bodies)):
+        return EntryBatch(entries, batch, list(range(len(entries))), arrivals_of(entries), size)
 
     columns, parts, starts = reader.columns, list[Decoded](), list[int]()
-    size = records = surplus = 0
+    size = records = extra_records = 0
     pairs_reader = None
-    for _, pairs in entries:
+    for entry_id, pairs in entries:
         names = pairs[::2]
         body = pairs[2 * names.index(b"body") + 1] if b"body" in names else None
         is_control = len(pairs) == 2 and body and body.startswith(control.PREFIXES)
@@ -76,6 +70,8 @@ def decode_entries(entries: Sequence[Entry], reader: JsonReader) -> EntryBatch:
         starts.append(records)
         size += PAIR_BYTES * len(names) if body is None else len(body)
         try:
+            if entry_id in failed:
+                raise LatentwatchError(failed[entry_id])
             if body is None:
                 if pairs_reader is None or pairs_reader.names != names:
                     pairs_reader = PairsReader(columns, names)
@@ -86,14 +82,20 @@ def decode_entries(entries: Sequence[Entry], reader: JsonReader) -> EntryBatch:
                 continue
             elif body.startswith(block.MAGIC):
                 parts.append(block.decode(body, columns))
-                surplus += max(len(parts[-1]) - 1, 0)
+                extra_records += max(len(parts[-1]) - 1, 0)
             else:
                 parts.append(reader.read(body))
         except LatentwatchError as error:
             parts.append(Batch.rejection(columns, str(error)))
         records += len(parts[-1])
-    batch = combine(parts, columns)
-    return EntryBatch(entries[: len(starts)], batch, starts, size, surplus)
+    entries = entries[: len(starts)]
+    arrivals = np.repeat(arrivals_of(entries), np.diff([*starts, records]))
+    return EntryBatch(entries, combine(parts, columns), starts, arrivals, size, extra_records)
+
+
+def arrivals_of(entries: Sequence[Entry]) -> Floats:
+    """An entry's id starts with the millisecond of its arrival."""
+    return np.array([int(entry_id.partition(b"-")[0]) / 1000 for entry_id, _ in entries], float)
 
 
 def control_message(entry: Entry) -> control.Control | None:
@@ -115,7 +117,7 @@ def originals(entry: Entry, columns: Columns) -> Callable[[int], str]:
     if body is None:
         pairs = {_as_text(name): _as_text(value) for name, value in fields.items()}
         return lambda _: _as_json(pairs)
-    with suppress(LatentwatchError):
+    with suppress(Exception):  # it may be a dead letter because it cannot be decoded
         if body.startswith(block.MAGIC):
             sensors, values, meta = block.unpack(body)
             return lambda row: _as_json(

@@ -21,10 +21,10 @@ class Prefetcher:
             await self._finish_reading()
         if not self._queue:
             await self._read(wait=True)
-        return self._queue[:]
+        return self._queue
 
     async def advance(self, done: EntryBatch) -> None:
-        """Call it just before the commit, whose round trip then also sends the next read."""
+        """Drop the entries that are done, and start a read that overlaps the commit."""
         del self._queue[: len(done.entries)]
         # XREAD limits only the number of entries, so estimate how many fill a batch.
         filled = max(done.size / BATCH_BYTES, len(done.batch) / BATCH_RECORDS, 1 / 8)

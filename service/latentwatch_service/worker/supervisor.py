@@ -7,6 +7,7 @@ import zlib
 
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.detector.detector import Detector
+from latentwatch_service.monitoring.remedies import Kind
 from latentwatch_service.outputs.webhook import Webhook, deliver
 from latentwatch_service.worker.loop import Worker
 from latentwatch_service.worker.watchdog import watch
@@ -19,6 +20,7 @@ HEARTBEAT = 0.25  # seconds
 class Supervisor:
     def __init__(self, detector: Detector, webhook: Webhook | None) -> None:
         self.detector, self._webhook = detector, webhook
+        detector.store.has_webhook = webhook is not None
         self._workers: dict[int, Worker] = {}
         self._delivery: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
@@ -51,7 +53,11 @@ class Supervisor:
                 await self.detector.refresh()
             except REDIS_ERRORS:
                 pass  # the watchdog reports it
-            except Exception:
+            except Exception as error:
+                text = f"A replica cannot follow the settings, and needs a restart: {error}"
+                self.detector.problems.report(
+                    Kind.worker_failing, text, self.detector.store.replica
+                )
                 log.exception("%s: cannot follow the settings in Redis; restart this replica", name)
                 await self._work_on(set())  # so that other replicas take the partitions
                 return

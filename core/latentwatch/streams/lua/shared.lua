@@ -15,8 +15,10 @@ local reply = cjson.encode
 local function field(name) return redis.call('HGET', key.state, name) or nil end
 local function number(name) return tonumber(field(name) or 0) end
 
--- A partition's unscored records. XLEN counts a block once, so `surplus` counts its other records.
--- `kept` entries are scored, and wait for a checkpoint.
+-- The state hash has these fields for each partition N:
+--   cursor:N   the last entry that was scored       saved:N  the last that the checkpoint covers
+--   seen:N     how many entries were ever scored    kept:N   how many of those are not trimmed yet
+--   surplus:N  unscored records beyond one for each entry, since a block holds many
 local function backlog_of(stream, partition)
   local unscored = math.max(redis.call('XLEN', stream) - number('kept:' .. partition), 0)
   return unscored + number('surplus:' .. partition)

@@ -1,10 +1,10 @@
-"""The admin routes for the threshold, incident rules, assets and dead letters."""
+"""The admin routes for the threshold, incident rules, assets, dead letters and consumer groups."""
 
 import logging
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import Path, Request
+from fastapi import HTTPException, Path, Request
 from pydantic import TypeAdapter
 
 from latentwatch.incidents.types import Rules, read_rules
@@ -13,6 +13,7 @@ from latentwatch.streams.keys import partition_of
 from latentwatch_service.api import schemas
 from latentwatch_service.api.routes.dependencies import NamedDetector, admin_router, caller
 from latentwatch_service.detector import dead_letters
+from latentwatch_service.storage import outputs
 from latentwatch_service.storage.control import ResetAsset
 from latentwatch_service.storage.settings import Settings
 
@@ -87,3 +88,22 @@ async def resend_dead_letters(detector: NamedDetector) -> schemas.Resent:
     """Move the dead letters that the active model can score back to the input."""
     resent, kept = await dead_letters.resend(detector)
     return schemas.Resent(resent=resent, kept=kept)
+
+
+@router.get("/groups")
+async def list_groups(detector: NamedDetector) -> schemas.Groups:
+    """The consumer groups of the output streams. Redis keeps every entry until they have it."""
+    groups = await outputs.groups(detector.store)
+    return schemas.Groups.model_validate({"groups": groups}, from_attributes=True)
+
+
+@router.delete("/groups/{name:path}")
+async def remove_group(detector: NamedDetector, name: str) -> schemas.Groups:
+    """Remove a consumer group from every output stream. Returns the groups that remain."""
+    named = [group for group in await outputs.groups(detector.store) if group.name == name]
+    if not named:
+        raise HTTPException(404, "no consumer group has that name")
+    for group in named:
+        await outputs.remove_group(detector.store, group)
+    log.info("%s: consumer group %r was removed", detector.name, name)
+    return await list_groups(detector)

@@ -91,7 +91,7 @@ async def _activate(
         wanted = getattr(settings, role)
         if wanted is None or expected not in (None, wanted):
             raise LatentwatchError(f"there is no {'such ' * bool(wanted)}{role} model")
-        return settings.with_active(wanted).revised(shadow=None)
+        return settings.with_active(wanted)
 
     await detector.change(revise, caller(request))
     return await compare_models(detector)

@@ -17,14 +17,13 @@ from latentwatch_service.api.routes.dependencies import (
     error_docs,
     supervisors,
 )
-from latentwatch_service.detector.detector import Detector
 from latentwatch_service.monitoring import summaries
 from latentwatch_service.monitoring.redis_health import check_redis
 from latentwatch_service.monitoring.remedies import Kind
 from latentwatch_service.worker.supervisor import Supervisor
+from latentwatch_service.worker.watchdog import check_flow
 
 PROBE_SECONDS = 1.0  # how long readiness and a scrape wait for Redis
-DRIFT_SECONDS, VIEW_SECONDS = 120, 300  # in which records came
 
 router = api_router("monitoring")
 probes = APIRouter(tags=["monitoring"])
@@ -33,6 +32,7 @@ probes = APIRouter(tags=["monitoring"])
 @router.get("/status")
 async def read_status(detector: NamedDetector, request: Request) -> schemas.Status:
     await detector.refresh()
+    await check_flow(detector)
     await detector.problems.sync()
     active = detector.active
     model, partitions = active.model, active.settings.partitions
@@ -46,7 +46,7 @@ async def read_status(detector: NamedDetector, request: Request) -> schemas.Stat
         threshold=active.threshold,
         false_alarm_rate=active.false_alarm_rate,
         shadow=active.settings.shadow,
-        drift=summaries.drift(await _summaries(detector, DRIFT_SECONDS), model),
+        drift=summaries.drift(await detector.summaries(summaries.DRIFT_SECONDS), model),
         replicas=len(detector.replicas),
         partitions=partitions,
         partitions_here=supervisors(request)[detector.name].partitions,
@@ -63,7 +63,7 @@ async def list_detectors(request: Request) -> list[str]:
 @router.get("/live")
 async def read_live_view(detector: NamedDetector) -> dict[str, Any]:
     """What the dashboard draws: scores by asset, their histogram, and who is flagged most."""
-    return summaries.live_view(await _summaries(detector, VIEW_SECONDS))
+    return summaries.live_view(await detector.summaries(summaries.VIEW_SECONDS))
 
 
 @probes.get("/healthz", responses=error_docs({503: "A worker keeps failing"}))
@@ -92,18 +92,13 @@ async def read_metrics(request: Request) -> Response:
     return Response(prometheus_client.generate_latest(), media_type=media_type)
 
 
-async def _summaries(detector: Detector, count: int) -> list[summaries.ScoreSummary]:
-    page = await detector.store.page(detector.store.keys.pulse, None, count)
-    return summaries.read_summaries([body for _, body in page], detector.active.model)
-
-
 async def _update_gauges(supervisor: Supervisor) -> None:
     detector, totals, drift = supervisor.detector, None, None
     with suppress(*REDIS_ERRORS):
         async with asyncio.timeout(PROBE_SECONDS):
             totals = await detector.store.totals(detector.active.settings.partitions)
             drift = summaries.drift(
-                await _summaries(detector, DRIFT_SECONDS), detector.active.model
+                await detector.summaries(summaries.DRIFT_SECONDS), detector.active.model
             )
     detector.metrics.clear_gauges()
     gauge, model = detector.metrics.set_gauge, detector.active.model
@@ -118,6 +113,8 @@ async def _update_gauges(supervisor: Supervisor) -> None:
     if totals:
         gauge("backlog_records", "Records that wait to be scored", totals.backlog)
         gauge("backlog_age_seconds", "Wait of the oldest of them", totals.backlog_age_seconds)
+        for stream, count in totals.trimmed.items():
+            gauge("trimmed_entries", "Output entries that have been trimmed", count, stream=stream)
         gauge("open_incidents", "Incidents that have not closed", totals.open_incidents)
         meaning = "Whether scoring waits for this consumer group to acknowledge its entries"
         gauge("paused", meaning, bool(totals.paused_by), group=totals.paused_by or "")

@@ -8,5 +8,9 @@ local cursor = field('cursor:' .. arg.partition) or '0-0'
 return reply {
   cursor = cursor,
   checkpoint_cursor = field('saved:' .. arg.partition) or '0-0',
+  saves = number('saves:' .. arg.partition),
+  inherits = redis.call('EXISTS', key.checkpoint) < redis.call('EXISTS', key.inherited),
+  last_commit_ms = number('committed:' .. arg.partition),
+  at_ms = now_ms(),
   settings_ahead = settings_ahead(key.records, arg.partition, cursor),
 }

@@ -4,6 +4,14 @@
 -- It runs on a full Redis, since it is what frees memory; the output budgets bound what it adds.
 local partition, from, to = arg.partition, arg.after, arg.last
 local ENTRY_OVERHEAD = 32 -- bytes
+local UNDELIVERED_BUDGETS = 4 -- that incident entries may fill while the webhook has not had them
+local FRESH_MS = 3600 * 1000 -- an entry trimmed sooner has probably not been read
+
+local result = { trimmed_fresh = {}, undelivered = 0, lost = 0 }
+local function finish(outcome)
+  result.outcome, result.at_ms = outcome, now_ms()
+  return reply(result)
+end
 
 local outputs = {}
 for name, budget in pairs(arg.budgets) do
@@ -26,25 +34,48 @@ local function acknowledged(stream)
   return bound, slowest
 end
 
+local function count_trimmed(name, count, fresh, last_id)
+  redis.call('HINCRBY', key.state, name .. ':trimmed', count)
+  redis.call('HSET', key.state, name .. ':last_trimmed', last_id)
+  result.trimmed_fresh[name] = fresh
+  if name == 'dead_letters' then -- these were the only copies of unscored records
+    redis.call('HINCRBY', key.state, 'lost', count)
+    result.trimmed_fresh[name] = count
+  end
+end
+
 -- Trim the oldest entries to fit the new ones. Returns the consumer group that prevents it, if any.
 local function make_room(output)
-  local length, counted = redis.call('XLEN', output.key), number(output.name .. ':entries')
-  local held = counted > 0 and math.floor(number(output.name .. ':bytes') * length / counted) or 0
-  local room, blocker = output.budget - output.bytes, nil
-  if length > 0 and held > room then
+  local name, length = output.name, redis.call('XLEN', output.key)
+  local counted = number(name .. ':entries')
+  local held = counted > 0 and math.floor(number(name .. ':bytes') * length / counted) or 0
+  local blocker
+  if length > 0 and held + output.bytes > output.budget then
     local bound, slowest = acknowledged(output.key)
+    local delivered = name == 'incidents' and arg.has_webhook and field('webhook')
+    local fresh_from = slowest and math.huge or now_ms() - FRESH_MS
+    local count, fresh, last_id, fits = 0, 0, nil, false
     repeat
       local oldest = redis.call('XRANGE', output.key, '-', bound, 'COUNT', 64)
       for _, entry in ipairs(oldest) do
-        if held <= room then break end
-        held, length = held - #entry[2][2] - ENTRY_OVERHEAD, length - 1
+        local undelivered = delivered and before(delivered, entry[1])
+        fits = held + output.bytes <= output.budget * (undelivered and UNDELIVERED_BUDGETS or 1)
+        if fits then break end
+        held, count, last_id = held - #entry[2][2] - ENTRY_OVERHEAD, count + 1, entry[1]
+        if undelivered then
+          result.undelivered = result.undelivered + 1
+        elseif not delivered and tonumber(last_id:match('%d+')) > fresh_from then
+          fresh = fresh + 1
+        end
       end
-      redis.call('XTRIM', output.key, 'MAXLEN', length)
-    until held <= room or #oldest == 0
+      redis.call('XTRIM', output.key, 'MAXLEN', length - count)
+    until fits or #oldest == 0
+    if count > 0 then count_trimmed(name, count, fresh, last_id) end
+    length = length - count
     if length == 0 then held = 0 end
-    if held >= output.budget then blocker = slowest end
+    if held >= output.budget and not fits then blocker = slowest end
   end
-  redis.call('HSET', key.state, output.name .. ':bytes', held, output.name .. ':entries', length)
+  redis.call('HSET', key.state, name .. ':bytes', held, name .. ':entries', length)
   return blocker
 end
 
@@ -59,8 +90,10 @@ local function update_open_incidents()
   for place, incident in ipairs(arg.incidents) do
     if incident.is_open then
       redis.call('HSET', key.open_incidents, incident.id, blobs.incidents[place])
+      redis.call('ZADD', key.incident_ranks, -incident.peak, incident.id)
     else
       redis.call('HDEL', key.open_incidents, incident.id)
+      redis.call('ZREM', key.incident_ranks, incident.id)
     end
   end
 end
@@ -83,7 +116,7 @@ local function is_new_stream()
 end
 
 local function move_cursor()
-  local surplus = math.max(number('surplus:' .. partition) - arg.surplus, 0)
+  local surplus = math.max(number('surplus:' .. partition) - arg.extra_records, 0)
   redis.call('HSET', key.state, 'cursor:' .. partition, to, 'surplus:' .. partition, surplus)
   redis.call('HINCRBY', key.state, 'seen:' .. partition, arg.entries)
   redis.call('HINCRBY', key.state, 'kept:' .. partition, arg.entries)
@@ -94,7 +127,11 @@ end
 
 -- The checkpoint replaces the scored entries when a worker restarts, so they can go.
 local function save_checkpoint()
-  redis.call('HSET', key.checkpoints, partition, blobs.checkpoint[1])
+  local inherited = redis.call('EXISTS', key.checkpoint) < redis.call('EXISTS', key.inherited)
+  if inherited and redis.call('HINCRBY', key.state, 'heirs', -1) <= 0 then redis.call('UNLINK', key.inherited) end
+  if arg.is_snapshot then redis.call('UNLINK', key.checkpoint) end
+  for _, chunk in ipairs(blobs.checkpoint) do redis.call('RPUSH', key.checkpoint, chunk) end
+  redis.call('HINCRBY', key.state, 'saves:' .. partition, 1)
   redis.call('XTRIM', key.records, 'MINID', to)
   redis.call('XDEL', key.records, to)
   redis.call('HSET', key.state, 'saved:' .. partition, to, 'kept:' .. partition, 0)
@@ -113,28 +150,31 @@ local function count_lost()
   return lost
 end
 
--- Fencing. A lapsed lease is enough, because the cursor shows whether another worker has committed.
+-- Fencing. Commit even if the lease has expired, unless another replica holds it now. The cursor
+-- and the count of saves show whether another worker has committed in between.
 local holder = redis.call('GET', key.lease)
-if holder and holder ~= arg.replica then return reply { outcome = 'lease lost' } end
+if holder and holder ~= arg.replica then return finish('lease lost') end
 redis.call('SET', key.lease, arg.replica, 'PX', arg.lease_ms)
-if (field('cursor:' .. partition) or '0-0') ~= from then return reply { outcome = 'cursor moved' } end
-if field('revision') ~= arg.revision and not settings_ahead(key.records, partition, to) then
-  return reply { outcome = 'settings missed' }
+if (field('cursor:' .. partition) or '0-0') ~= from or number('saves:' .. partition) ~= arg.saves then
+  return finish('cursor moved')
 end
+local has_settings = field('revision') == arg.revision or settings_ahead(key.records, partition, to)
+if not has_settings or partition >= number('partitions') then return finish('settings missed') end
 if is_new_stream() then
   redis.call('HDEL', key.state, 'cursor:' .. partition, 'saved:' .. partition, 'kept:' .. partition)
-  return reply { outcome = 'cursor moved' }
+  return finish('cursor moved')
 end
 -- After a failover, this server may never have had what the worker read.
-if to ~= from and not has_entry(key.records, to) then return reply { outcome = 'cursor moved' } end
+if to ~= from and not has_entry(key.records, to) then return finish('cursor moved') end
 
-redis.call('HLEN', key.checkpoints) -- these fail now if a key is of the wrong type
+redis.call('LLEN', key.checkpoint) -- these fail now if a key is of the wrong type
 redis.call('HLEN', key.open_incidents)
+redis.call('ZCARD', key.incident_ranks)
 for _, output in ipairs(outputs) do
-  local blocker = make_room(output)
-  if blocker then
-    redis.call('HSET', key.state, 'paused_by', blocker, 'paused_partition', partition)
-    return reply { outcome = 'paused', paused_by = blocker }
+  result.paused_by = make_room(output)
+  if result.paused_by then
+    redis.call('HSET', key.state, 'paused_by', result.paused_by, 'paused_partition', partition)
+    return finish('paused')
   end
 end
 
@@ -145,5 +185,6 @@ if #blobs.checkpoint > 0 then save_checkpoint() end
 if field('paused_partition') == tostring(partition) then
   redis.call('HDEL', key.state, 'paused_by', 'paused_partition')
 end
-local lost = number('kept:' .. partition) == 0 and count_lost() or 0
-return reply { outcome = 'committed', at_ms = now_ms(), lost = lost }
+if number('kept:' .. partition) == 0 then result.lost = count_lost() end
+redis.call('HSET', key.state, 'committed:' .. partition, now_ms())
+return finish('committed')

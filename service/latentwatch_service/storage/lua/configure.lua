@@ -4,8 +4,9 @@ if (field('revision') or '') ~= arg.seen_revision then return 'conflict' end
 
 local new = cjson.decode(arg.settings)
 local repartitions = #key.streams > 0 and #key.streams ~= new.partitions
-for _, stream in ipairs(key.streams) do
-  if redis.call('XLEN', stream) > 0 and repartitions then return 'not drained' end
+for place, stream in ipairs(key.streams) do
+  local inherits = redis.call('EXISTS', key.checkpoints[place]) < redis.call('EXISTS', key.inherited)
+  if (redis.call('XLEN', stream) > 0 or inherits) and repartitions then return 'not drained' end
 end
 
 redis.call('XADD', key.audit, 'MAXLEN', '~', 10000, '*', 'body', arg.audit_entry)
@@ -14,8 +15,12 @@ if not repartitions then
     local id = redis.call('XADD', stream, '*', 'body', blobs.control[1])
     redis.call('HSET', key.state, 'settings_entry:' .. place - 1, id)
   end
-elseif redis.call('EXISTS', key.checkpoints) == 1 then
-  redis.call('RENAME', key.checkpoints, key.older_checkpoints) -- each new partition picks its assets
+else -- Each new partition picks its assets from the old checkpoints. The last to do so deletes them.
+  redis.call('DEL', key.inherited)
+  for _, checkpoint in ipairs(key.checkpoints) do
+    while redis.call('LMOVE', checkpoint, key.inherited, 'LEFT', 'RIGHT') do end
+  end
+  redis.call('HSET', key.state, 'heirs', new.partitions)
 end
 
 for place, id in ipairs(arg.model_ids) do redis.call('HSET', key.models, id, blobs.models[place]) end

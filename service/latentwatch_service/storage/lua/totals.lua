@@ -16,5 +16,10 @@ return reply {
   anomalies = number('anomalies'),
   dead_letters = number('dead_letters'),
   lost = number('lost'),
+  trimmed = {
+    anomalies = number('anomalies:trimmed'),
+    incidents = number('incidents:trimmed'),
+    dead_letters = number('dead_letters:trimmed'),
+  },
   open_incidents = redis.call('HLEN', key.open_incidents),
 }
