@@ -36,7 +36,7 @@ async def running(
                 await prepare_repartition(detector, config.partitions)
                 await detector.register(config.partitions, config.replace_sensors)
                 if webhook:
-                    await detector.store.webhook_cursor()
+                    await webhook.register(detector)
         except REDIS_ERRORS as error:
             raise connection.explain(error, url) from None
 

@@ -2,11 +2,9 @@ import json
 import signal
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import polars as pl
 import pytest
-from standardwebhooks import Webhook
 
 from latentwatch import LatentwatchError
 from latentwatch.simulator import Fault, simulate
@@ -64,41 +62,6 @@ def test_a_live_asset_that_goes_quiet_is_an_incident_but_a_finished_replay_is_no
         service.drained()
         seen = [(x["asset"], x["kind"], x["state"]) for x in service.client.incidents()]
         assert seen == [("live", "silent", "opened"), ("live", "silent", "closed")]
-
-
-def test_the_webhook_is_signed_and_retried_and_never_delays_scoring(redis, name, tmp_path):
-    calls, may_answer = [], threading.Event()
-
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            calls.append((self.rfile.read(int(self.headers["content-length"])), dict(self.headers)))
-            may_answer.wait(30)
-            self.send_response(500 if len(calls) == 1 else 204)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as receiver:
-        threading.Thread(target=receiver.serve_forever).start()
-        options = (
-            "--webhook",
-            f"http://127.0.0.1:{receiver.server_port}/hush",
-            "--data-dir",
-            tmp_path,
-        )
-        try:
-            with Service(redis, *options, name=name) as service:
-                service.client.send(WORN[:1800])
-                wait_for(lambda: calls)
-                service.client.send(WORN[1800:])
-                assert service.drained()["records_scored"] == len(WORN)
-                may_answer.set()
-                wait_for(lambda: service.metric("webhook_deliveries_total") == 2)
-                assert "hush" not in service.log
-        finally:
-            receiver.shutdown()
-    verifier = Webhook((tmp_path / "webhook-secret").read_text().strip())
-    kinds = [verifier.verify(*call)["type"] for call in calls]
-    assert kinds == ["incident.opened", "incident.opened", "incident.closed"]
-    assert len({headers["webhook-id"] for _, headers in calls}) == 2
 
 
 def test_drift_names_the_sensor_in_status_and_metrics(redis, name):

@@ -39,6 +39,9 @@ class Keys:
     def lease(self, partition: int) -> str:
         return f"{self._prefix}lease:{partition}"
 
+    def retries(self, target: str) -> str:
+        return f"{self._prefix}retries:{target}"
+
     def request(self, idempotency_key: bytes) -> str:
         return f"{self._prefix}request:{hashlib.sha256(idempotency_key).hexdigest()[:32]}"
 

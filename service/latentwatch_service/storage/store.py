@@ -102,18 +102,6 @@ class Store:
         counts: Any = await self.redis.hmget(self.keys.state, COMPARISON_CASES)
         return {case: int(count or 0) for case, count in zip(COMPARISON_CASES, counts, strict=True)}
 
-    async def webhook_cursor(self) -> str:
-        """The last incident entry that was delivered. A new webhook starts after the newest."""
-        cursor: Any = await self.redis.hget(self.keys.state, "webhook")
-        if cursor:
-            return str(cursor.decode())
-        newest = await self.page(self.keys.incidents, None, 1)
-        await self.redis.hsetnx(self.keys.state, "webhook", newest[0][0] if newest else "0-0")
-        return await self.webhook_cursor()
-
-    async def move_webhook_cursor(self, entry_id: str) -> None:
-        await self.redis.hset(self.keys.state, "webhook", entry_id)
-
     async def totals(self, partitions: int) -> Totals:
         keys = self.keys.named("state", "open_incidents")
         call = named_call({**keys, "streams": self.keys.all_records(partitions)})
