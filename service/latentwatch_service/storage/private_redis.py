@@ -1,30 +1,29 @@
 """The private Redis, which `serve` runs as a child process when it has no Redis URL."""
 
-import asyncio
 import fcntl
 import logging
 import secrets
-import shutil
 import socket
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
-import platformdirs
 import redis
 
 from latentwatch.errors import LatentwatchError
 from latentwatch.local import REDIS_URL
 from latentwatch_service import secret_files
+from latentwatch_service.storage import append_only
+from latentwatch_service.storage.redis_binaries import VALKEY, fetch_server, installed_servers
 
 log = logging.getLogger("latentwatch")
 
+# With no RDB preamble the files hold plain commands, which every Redis and Valkey can read.
 SETTINGS = """\
 bind 127.0.0.1
 port {port}
@@ -32,6 +31,7 @@ requirepass {password}
 save ""
 appendonly yes
 appendfsync always
+aof-use-rdb-preamble no
 auto-aof-rewrite-min-size 512mb
 maxmemory 1gb
 maxmemory-policy noeviction
@@ -46,7 +46,9 @@ _LOCK_WAIT = 5.0  # seconds; the Redis of a service that was killed needs a mome
 
 
 @contextmanager
-def private_redis(folder: Path) -> Iterator[str]:
+def private_redis(
+    folder: Path, on_repair: Callable[[append_only.Repair], object] = lambda _: None
+) -> Iterator[str]:
     """Run Redis in the data folder, restart it if it dies, and yield its URL."""
     address = f"redis://default:{secrets.token_hex(24)}@127.0.0.1:{free_port()}"
     url = secret_files.read_or_create(folder / REDIS_URL, address)
@@ -56,8 +58,10 @@ def private_redis(folder: Path) -> Iterator[str]:
         _acquire(lock, folder)
         parts = urlsplit(url)
         (home / "redis.conf").write_text(SETTINGS.format(port=parts.port, password=parts.password))
-        command = [find_server(), "redis.conf"]
-        child = launch(command, home, lock)
+        if repair := append_only.cut_zero_tail(home):
+            log.error("%d %s", *repair)
+            on_repair(repair)
+        command, child = _start(home, url, lock)
         stopping = threading.Event()
 
         def supervise() -> None:
@@ -70,7 +74,6 @@ def private_redis(folder: Path) -> Iterator[str]:
 
         supervisor = threading.Thread(target=supervise, daemon=True)
         try:
-            _await_start(child, url, folder)
             supervisor.start()
             yield url
         finally:
@@ -98,42 +101,45 @@ def stop(child: subprocess.Popen[bytes]) -> None:
 
 
 def find_server() -> str:
-    if found := shutil.which("redis-server") or shutil.which("valkey-server"):
-        return found
-    return fetch_server("valkey-server", ">=8")
+    return next(installed_servers(), None) or fetch_server(*VALKEY)
 
 
-def fetch_server(package: str, versions: str) -> str:
-    """Install a server from conda-forge into the user's cache, once."""
-    cache = platformdirs.user_cache_path("latentwatch", ensure_exists=True)
-    prefix = cache / f"{package}-{versions.strip('<>=.*')}"
-    with (cache / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "complete").exists():
-            log.warning("Fetching %s from conda-forge into %s, once.", package, prefix)
-            try:
-                install = _install(f"{package} {versions}", prefix, cache)
-                with ThreadPoolExecutor(1) as thread:  # the caller may be running an event loop
-                    thread.submit(asyncio.run, install).result()
-            except Exception as error:  # rattler's errors share no narrower class
-                raise LatentwatchError(
-                    f"no Redis is installed, and fetching {package} failed ({error}); "
-                    "install redis-server or valkey-server, or give --redis"
-                ) from None
-            (prefix / "complete").touch()
-    return str(prefix / "bin" / package)
-
-
-async def _install(spec: str, prefix: Path, cache: Path) -> None:
-    import rattler
-
-    records = await rattler.solve(
-        ["conda-forge"],
-        [spec],
-        gateway=rattler.Gateway(cache_dir=cache / "index"),
-        virtual_packages=rattler.VirtualPackage.detect(),
+def _start(home: Path, url: str, lock: IO[str]) -> tuple[list[str], subprocess.Popen[bytes]]:
+    """Start the first server that can read the folder, and have it rewrite a binary snapshot."""
+    snapshot = append_only.snapshot_format(home)
+    for server in _servers(snapshot):
+        command = [server, "redis.conf"]
+        child = launch(command, home, lock)
+        try:
+            with redis.Redis.from_url(url) as client:
+                if _has_started(child, client):
+                    if snapshot:
+                        with suppress(redis.RedisError):  # the next start tries again
+                            client.bgrewriteaof()
+                    return command, child
+        except BaseException:
+            stop(child)
+            raise
+        stop(child)
+        if not _is_free(port := urlsplit(url).port or 0):
+            raise LatentwatchError(
+                f"port {port}, which the private Redis uses, is taken; "
+                f"free it, or change the port in {home.parent / REDIS_URL}"
+            )
+        log.warning("%s did not start: %s", server, _last_log_line(home))
+    raise LatentwatchError(
+        f"the private Redis did not start ({_last_log_line(home)}); see {home / 'redis.log'}"
     )
-    await rattler.install(records, prefix, cache_dir=cache / "packages", show_progress=False)
+
+
+def _servers(snapshot: bytes | None) -> Iterator[str]:
+    """The servers to try. A snapshot may need one of the kind that wrote it."""
+    installed = list(installed_servers())
+    yield from installed
+    if snapshot and append_only.needs_recent_redis(snapshot):
+        yield fetch_server("redis-server", "8.*")
+    elif snapshot or not installed:
+        yield fetch_server(*VALKEY)
 
 
 def free_port() -> int:
@@ -163,18 +169,17 @@ def _acquire(lock: IO[str], folder: Path) -> None:
     )
 
 
-def _await_start(child: subprocess.Popen[bytes], url: str, folder: Path) -> None:
-    with redis.Redis.from_url(url) as client:
-        while child.poll() is None:
-            try:
-                client.ping()
-                return
-            except redis.RedisError:  # not listening yet, or still loading its data
-                time.sleep(0.02)
-    port = urlsplit(url).port or 0
-    if not _is_free(port):
-        raise LatentwatchError(
-            f"port {port}, which the private Redis uses, is taken; "
-            f"free it, or change the port in {folder / REDIS_URL}"
-        )
-    raise LatentwatchError(f"the private Redis did not start; see {folder / 'redis' / 'redis.log'}")
+def _has_started(child: subprocess.Popen[bytes], client: redis.Redis) -> bool:
+    while child.poll() is None:
+        try:
+            return bool(client.ping())
+        except redis.RedisError:  # not listening yet, or still loading its data
+            time.sleep(0.02)
+    return False
+
+
+def _last_log_line(home: Path) -> str:
+    with suppress(OSError, IndexError):
+        line = (home / "redis.log").read_text(errors="replace").splitlines()[-1]
+        return line.partition(" # ")[2] or line
+    return "it wrote no log"
