@@ -72,3 +72,24 @@ def test_a_device_takes_batches_only_from_the_size_at_which_it_wins(model, monke
     session = BoundSession(model.runtime.session, "cpu", model.graph.centre)
     monkeypatch.setattr(cuda, "_seconds", lambda run, _, batch: len(batch) if run is None else 3000)
     assert session.break_even_rows(None, []) == 3000
+
+
+@pytest.fixture
+def cuda_without_kernels(monkeypatch):
+    def run(*_):
+        raise RuntimeError("CUDA failure 209: no kernel image is available")
+
+    monkeypatch.setattr(runtime, "_open_cuda", lambda content: runtime.open_cpu(content).session)
+    monkeypatch.setattr(BoundSession, "run", run)
+
+
+def test_auto_takes_the_cpu_when_cuda_opens_but_cannot_run(cuda_without_kernels, model):
+    loaded, plant = Model.load(PUMPS), simulate(100)
+    assert loaded.runtime.device == "cpu"
+    assert "no kernel image" in loaded.runtime.reason
+    assert loaded.score(plant).score.tolist() == model.score(plant).score.tolist()
+
+
+def test_cuda_that_opens_but_cannot_run_is_an_error_when_asked_for(cuda_without_kernels):
+    with pytest.raises(LatentwatchError, match=r"no kernel image.*--device cpu"):
+        Model.load(PUMPS, "cuda")

@@ -1,6 +1,7 @@
 """A trained model: its file, and the stages that score with it."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -46,9 +47,9 @@ class Model:
             raise LatentwatchError(f"cannot load {source}: {error}") from None
         self.content = content
         self.id: str = metadata[CHECKSUM_KEY][:12]
-        self.runtime = runtime.move(on_cpu, content, device)
-        self.graph = Graph(self.runtime, self.manifest)
         manifest, prefix = self.manifest, f"{self.id}:"
+        warm_up = partial(Graph, manifest=manifest)
+        self.runtime, self.graph = runtime.start(on_cpu, content, device, warm_up)
         self.scorer = Scorer(self.graph, manifest, prefix)
         plan = manifest.conditioning
         self.preprocessor = Preprocessor(plan, self.sensors, prefix, manifest.context)

@@ -4,14 +4,19 @@ import contextlib
 import ctypes
 import io
 import sys
+import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 import onnxruntime
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from latentwatch.errors import LatentwatchError
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
+Warm = TypeVar("Warm")
 
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
@@ -26,6 +31,19 @@ if sys.platform == "win32":
 else:
     _DRIVER = "libcuda.so.1"
     _LIBRARIES = ("libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13", "libcurand.so.10")
+
+# Every field of onnx.proto that leads to a tensor: message -> field number -> message.
+_TENSOR_PATHS = {
+    "model": {7: "graph", 20: "training", 25: "function"},
+    "training": {1: "graph", 2: "graph"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+_EXTERNAL_DATA, _DATA_LOCATION = 13, 14  # fields of a tensor
+_MAX_DEPTH = 100  # as in protobuf's own parser
 
 
 @dataclass(frozen=True)
@@ -47,24 +65,59 @@ def check_device(device: str) -> None:
 
 def open_cpu(content: bytes) -> Runtime:
     try:
-        return Runtime(_session(content, [CPU]), "cpu", "as asked")
+        if not _names_external_data(content):
+            return Runtime(_session(content, [CPU]), "cpu", "as asked")
     except Exception:  # ONNX Runtime's errors share no narrower class
         raise LatentwatchError("it is damaged or not an ONNX file; copy it again") from None
+    raise LatentwatchError(
+        "it names external data, and a model may not read other files; "
+        "give a file that `latentwatch train` wrote"
+    )
 
 
-def move(runtime: Runtime, content: bytes, device: DeviceChoice) -> Runtime:
-    """Move a model that has opened on the CPU to the chosen device."""
-    if device == "cpu":
-        return runtime
-    try:
-        cpu_session = runtime.session if device == "auto" else None
-        return Runtime(
-            _open_cuda(content), "cuda", "its provider loaded, with TF32 off", cpu_session
-        )
-    except _NoCudaError as cause:
+def start(
+    on_cpu: Runtime, content: bytes, device: DeviceChoice, warm_up: Callable[[Runtime], Warm]
+) -> tuple[Runtime, Warm]:
+    """Move a model that has opened on the CPU to the chosen device, and warm it up there.
+
+    Only the first runs show that a card has no kernels, no free memory or no cuDNN.
+    """
+    if device != "cpu":
+        try:
+            cpu_session = on_cpu.session if device == "auto" else None
+            reason = "its provider loaded, with TF32 off"
+            on_gpu = Runtime(_open_cuda(content), "cuda", reason, cpu_session)
+            return on_gpu, warm_up(on_gpu)
+        except Exception as error:
+            reason = f"CUDA cannot be used: {_brief(error)}"
         if device == "cuda":
-            raise LatentwatchError(f"CUDA cannot be used: {cause}; or use --device cpu") from None
-        return Runtime(runtime.session, "cpu", f"CUDA cannot be used: {cause}")
+            raise LatentwatchError(f"{reason}; or use --device cpu")
+        on_cpu = Runtime(on_cpu.session, "cpu", reason)
+    try:
+        return on_cpu, warm_up(on_cpu)
+    except Exception as error:
+        raise LatentwatchError(
+            f"the model does not run ({_brief(error)}); give a file that `latentwatch train` wrote"
+        ) from None
+
+
+def _brief(error: Exception) -> str:
+    return textwrap.shorten(str(error), 600)
+
+
+def _names_external_data(content: bytes, message: str = "model", depth: int = 0) -> bool:
+    """ONNX Runtime would read such data from the working folder, and has no switch against it."""
+    if depth > _MAX_DEPTH:
+        raise RecursionError
+    fields = UnknownFieldSet(Empty.FromString(content))
+    if message == "tensor":
+        return any(x.field_number in (_EXTERNAL_DATA, _DATA_LOCATION) and x.data for x in fields)
+    paths = _TENSOR_PATHS[message]
+    return any(
+        _names_external_data(field.data, paths[field.field_number], depth + 1)
+        for field in fields
+        if field.field_number in paths
+    )
 
 
 def _open_cuda(content: bytes) -> onnxruntime.InferenceSession:
@@ -76,10 +129,7 @@ def _open_cuda(content: bytes) -> onnxruntime.InferenceSession:
         onnxruntime.preload_dlls()
     if missing := [library for library in _LIBRARIES if not _loads(library)]:
         raise _NoCudaError(f"{', '.join(missing)} not found; install latentwatch's `cuda` extra")
-    try:
-        session = _session(content, [(CUDA, CUDA_OPTIONS), CPU])
-    except Exception as error:
-        raise _NoCudaError(" ".join(str(error).split())[-300:]) from None
+    session = _session(content, [(CUDA, CUDA_OPTIONS), CPU])
     # When the provider fails to load, ONNX Runtime hands back a working CPU session.
     if CUDA not in session.get_providers():
         raise _NoCudaError("its provider did not load; check for driver 580 or later")
@@ -90,6 +140,7 @@ def _session(content: bytes, providers: list[object]) -> onnxruntime.InferenceSe
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # no busy-waiting pool; `Graph` splits large inputs
     options.log_severity_level = 4  # errors arrive as exceptions
+    options.add_session_config_entry("session.load_model_format", "ONNX")  # as it was checked
     return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
 
 
