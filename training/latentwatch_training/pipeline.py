@@ -1,14 +1,11 @@
 """The training pipeline: select rows, split, sweep, choose, export and calibrate."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
 import onnx
-import torch
 
 from latentwatch.batch import Batch, Floats, Ints, Mask
 from latentwatch.errors import LatentwatchError
@@ -23,6 +20,7 @@ from latentwatch_training.data.rows import MIN_ROWS, TrainingRows, select_rows
 from latentwatch_training.data.splits import Splits, make_splits
 from latentwatch_training.data.statistics import fill_missing, whitening
 from latentwatch_training.data.trimming import Period, as_periods, find_faults, find_outliers
+from latentwatch_training.networks.device import choose_device, repeatable
 from latentwatch_training.networks.terms import extra_terms
 from latentwatch_training.recipe import Recipe
 from latentwatch_training.search import bottleneck
@@ -49,7 +47,7 @@ class TrainingRun:
 
 
 def run_training(data: object, recipe: Recipe, progress: Progress = lambda *_: None) -> TrainingRun:
-    recipe = replace(recipe, device="cuda" if _use_cuda(recipe) else "cpu")
+    recipe = replace(recipe, device=choose_device(recipe))
     rows = select_rows(data, recipe)
     plan, decisions = plan_conditioning(rows, recipe)
     notices = [*rows.notices, *decisions]
@@ -67,7 +65,7 @@ def run_training(data: object, recipe: Recipe, progress: Progress = lambda *_: N
     normal = candidates & ~faulty
     splits = make_splits(rows, inputs, normal, recipe)
 
-    with _repeatable(recipe.seed):
+    with repeatable(recipe):
         recipe, trials, pca, grid = _sweep(splits, recipe, progress)
         chosen = choose(trials, len(splits.centre))
         progress("Exporting and calibrating", 0)
@@ -152,24 +150,6 @@ def _sweep(
     if lacking := swept - {trial.size for trial in pca}:
         pca += bottleneck.sweep_pca(splits, recipe, list(lacking))
     return recipe, trials, sorted(pca, key=lambda trial: trial.size), grid
-
-
-def _use_cuda(recipe: Recipe) -> bool:
-    if recipe.device == "cuda" and not torch.cuda.is_available():
-        cause = "torch sees no GPU" if torch.version.cuda else "this torch is a CPU build"
-        raise LatentwatchError(f"CUDA cannot be used: {cause}; use --device cpu")
-    return recipe.device != "cpu" and torch.cuda.is_available()
-
-
-@contextmanager
-def _repeatable(seed: int) -> Iterator[None]:
-    """Make torch deterministic for a seed, and restore the caller's random state afterwards."""
-    with (
-        torch.random.fork_rng(devices=range(torch.cuda.device_count())),
-        torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
-    ):
-        torch.manual_seed(seed)
-        yield
 
 
 def _manifest(
