@@ -26,8 +26,9 @@ def recent_records(client: Client, **options: Any) -> tuple[pl.DataFrame, Recipe
     table = pl.DataFrame(batch.values, list(manifest.sensors), orient="row")
     times = pl.Series(manifest.time_column or "time", to_seconds(batch.meta["time"]))
     table = table.with_columns(times)
-    if manifest.asset_column:
-        table = table.with_columns(pl.Series(manifest.asset_column, batch.assets()))
+    assets = batch.assets()
+    if manifest.asset_column or any(assets):  # a model of one machine may serve several
+        table = table.with_columns(pl.Series(manifest.asset_column or "asset", assets))
     table = table.with_columns(pl.lit("").alias(tag) for tag in manifest.tag_columns)
     stored = manifest.recipe | manifest.names()
     stored["counters"] = manifest.conditioning.counters
