@@ -5,12 +5,13 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from latentwatch.client.chunking import JSON_RECORDS, records_per_chunk
+from latentwatch.client.retry import new_idempotency_key
 from latentwatch.errors import LatentwatchError
 
 log = logging.getLogger("latentwatch")
 
 MAX_PENDING = 50_000  # records; past this, the caller waits
-MAX_BATCH = 1000
 
 Record = Mapping[str, Any]
 
@@ -18,12 +19,14 @@ Record = Mapping[str, Any]
 class SendBuffer:
     """Sends records in the background.
 
-    A failure is raised at the next call. The unsent records stay, and `flush` tries again.
+    A failure is raised at the next call. The unsent records stay, and `flush` tries again. A
+    request that failed may have been stored, so it is repeated whole, with its idempotency key.
     """
 
-    def __init__(self, send: Callable[[list[Record]], Mapping[int, str]]) -> None:
+    def __init__(self, send: Callable[[list[Record], str], Mapping[int, str]]) -> None:
         self._send = send
         self._pending: list[Record] = []
+        self._request: tuple[list[Record], str] | None = None  # the first pending records; a key
         self._failure: Exception | None = None
         self._sending = False
         self._changed = threading.Condition()
@@ -52,11 +55,17 @@ class SendBuffer:
             self._sending = True
             threading.Thread(target=self._drain).start()  # no daemon: an exit waits for it
 
+    def _next_request(self) -> tuple[list[Record], str]:
+        records = self._pending[:JSON_RECORDS]
+        return records[: records_per_chunk(records)], new_idempotency_key()
+
     def _drain(self) -> None:
         while True:
-            records = self._pending[:MAX_BATCH]
+            records, key = self._request = self._request or self._next_request()
             try:
-                for index, reason in self._send(records).items():
+                rejected = self._send(records, key)
+                self._request = None
+                for index, reason in rejected.items():
                     log.warning("A record was rejected (%s): %.200r", reason, records[index])
             except Exception as error:
                 log.error("%d records could not be sent: %s", len(self._pending), error)

@@ -25,8 +25,7 @@ def chunks(
     if isinstance(records, Mapping):
         records = [records]
     if isinstance(records, Sequence) and all(isinstance(x, Mapping) for x in records):
-        widest = max(map(len, records), default=1)
-        limit = max(1, min(JSON_RECORDS, JSON_VALUES // max(widest, 1)))
+        limit = records_per_chunk(records)
         parts = (list(records[start : start + limit]) for start in range(0, len(records), limit))
         if not as_batches:
             yield from map(as_json, parts)
@@ -41,6 +40,11 @@ def chunks(
     for table in pieces(records, columns):
         for batch in block.split(to_batch(table, columns, columns.meta)):
             yield batch, columns
+
+
+def records_per_chunk(records: Sequence[Mapping[str, Any]]) -> int:
+    widest = max(map(len, records), default=1)
+    return max(1, min(JSON_RECORDS, JSON_VALUES // max(widest, 1)))
 
 
 def as_json(content: object) -> bytes:

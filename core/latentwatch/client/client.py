@@ -11,9 +11,10 @@ from urllib.parse import quote
 
 import msgspec
 
-from latentwatch.client.buffer import SendBuffer
+from latentwatch.client.buffer import Record, SendBuffer
 from latentwatch.client.chunking import Chunk, as_json, chunks
 from latentwatch.client.http import HttpTransport, Json
+from latentwatch.client.retry import new_idempotency_key
 from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats import block
@@ -75,7 +76,7 @@ class Client:
         self._request = self._transport.request
         self._detector, self._redis_url = detector, redis_url
         self._redis_transport: RedisTransport | None = None
-        self._buffer = SendBuffer(lambda records: self.send(records).rejected)
+        self._buffer = SendBuffer(self._store_submitted)
         self._patience = patience
 
     def __enter__(self) -> Self:
@@ -97,7 +98,7 @@ class Client:
         sent, start = Sent(), 0
         try:
             for part in chunks(records, self.columns, as_batches=bool(self._redis_url)):
-                accepted, rejected, missing = self._store(part)
+                accepted, rejected, missing = self._store(part, new_idempotency_key())
                 sent.accepted += accepted
                 sent.rejected |= {start + row: reason for row, reason in rejected.items()}
                 sent.missing |= {start + row: sensors for row, sensors in missing.items()}
@@ -211,14 +212,18 @@ class Client:
         query = {"model": self.models()[role] or ""}
         return self._request("POST", f"/v1/admin/models/{verb}", query=query)
 
-    def _store(self, part: Chunk) -> tuple[int, Mapping[int, str], Missing]:
+    def _store_submitted(self, records: list[Record], key: str) -> Mapping[int, str]:
+        [part] = chunks(records, self.columns, as_batches=bool(self._redis_url))
+        return self._store(part, key)[1]
+
+    def _store(self, part: Chunk, key: str) -> tuple[int, Mapping[int, str], Missing]:
         if isinstance(part, tuple) and self._redis_url:
             batch, columns = part
             if usable := batch.usable():
                 self._redis().append(usable, columns)
             return len(usable), batch.rejected, batch.missing(columns.sensors)
         body = part if isinstance(part, bytes) else block.encode(part[0], part[1].sensors)
-        reply = self._request("POST", "/v1/records", body)
+        reply = self._request("POST", "/v1/records", body, key=key)
         rejected = {item["index"]: item["reason"] for item in reply["rejected"]}
         if isinstance(part, tuple):  # the service saw only blanks in the rows rejected here
             rejected |= part[0].rejected

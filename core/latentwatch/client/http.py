@@ -1,6 +1,5 @@
 """The HTTP side of `Client`: tokens, retries and errors."""
 
-import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import httpx
 import msgspec
 
-from latentwatch.client.retry import TransientError, retry
+from latentwatch.client.retry import TransientError, new_idempotency_key, retry
 from latentwatch.errors import LatentwatchError
 from latentwatch.local import ADMIN_TOKEN, is_loopback
 
@@ -45,14 +44,19 @@ class HttpTransport:
         self._http.close()
 
     def request(
-        self, method: str, path: str, body: bytes | None = None, query: Json | None = None
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        query: Json | None = None,
+        key: str | None = None,
     ) -> Json:
-        return _read(self.response(method, path, body, query))
+        return _read(self.response(method, path, body, query, key))
 
     def response(
-        self, method: str, path: str, body: bytes | None, query: Json | None
+        self, method: str, path: str, body: bytes | None, query: Json | None, key: str | None = None
     ) -> httpx.Response:
-        headers = {"Idempotency-Key": secrets.token_hex(16)} if method == "POST" else {}
+        headers = {"Idempotency-Key": key or new_idempotency_key()} if method == "POST" else {}
         if token := self._token(path):
             headers["Authorization"] = f"Bearer {token}"
         request = self._http.build_request(

@@ -1,6 +1,7 @@
 """Retry transient failures, with exponential backoff and jitter."""
 
 import random
+import secrets
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,6 +13,10 @@ Result = TypeVar("Result")
 
 class TransientError(LatentwatchError):
     pass
+
+
+def new_idempotency_key() -> str:
+    return secrets.token_hex(16)
 
 
 def retry(attempt: Callable[[], Result], seconds: float) -> Result:
