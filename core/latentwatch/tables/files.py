@@ -10,6 +10,7 @@ from typing import IO, cast
 import polars as pl
 
 from latentwatch.errors import LatentwatchError
+from latentwatch.formats.zones import with_known_zones
 from latentwatch.tables.notices import Notices
 
 SUFFIXES = (".csv", ".tsv", ".dat", ".parquet", ".xlsx", ".jsonl", ".ndjson", ".gz")  # in a folder
@@ -31,7 +32,8 @@ def parquet_pieces(table: pl.LazyFrame, rows: int) -> Iterator[pl.DataFrame]:
     """Yield a Parquet table in pieces. Reads are long, because each decodes whole row groups."""
     step = max(1, PIECE_CELLS // len(table.collect_schema()))
     for start in range(0, rows, PIECES_IN_A_READ * step):
-        yield from table.slice(start, PIECES_IN_A_READ * step).collect().iter_slices(step)
+        read = table.slice(start, PIECES_IN_A_READ * step).collect()
+        yield from with_known_zones(read).iter_slices(step)
 
 
 def _sheet_as_text(source: IO[bytes], notices: Notices) -> IO[bytes]:
