@@ -1,4 +1,5 @@
-# Scales on the backlog. Needs KEDA, and a Prometheus that scrapes the pods.
+# Scales on the backlog. Needs KEDA, and a Prometheus that scrapes the pods; put its address in
+# scaled-object.yaml.
 resources: [../base, scaled-object.yaml]
 patches:
   - target: {kind: Deployment}

@@ -9,7 +9,8 @@ spec:
   triggers:
     - type: prometheus
       metadata:
-        serverAddress: http://prometheus:9090
+        # SERVICE.NAMESPACE of your Prometheus: KEDA calls it from a namespace of its own.
+        serverAddress: http://prometheus.monitoring.svc:9090
         # More replicas do not help a detector that waits for a consumer group.
         query: >-
           sum(max by (detector) (latentwatch_backlog_records)

@@ -9,6 +9,8 @@ patches:
       metadata:
         name: latentwatch
       spec:
+        strategy: # an old pod stops first, so a rollout needs no spare GPU
+          rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
         template:
           spec:
             tolerations:
