@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 from contextlib import ExitStack
+from itertools import product
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,8 +22,10 @@ from latentwatch_service import secret_files
 from latentwatch_service.api.app import create_app
 from latentwatch_service.api.auth import Authenticator
 from latentwatch_service.config import Config
+from latentwatch_service.monitoring.remedies import Kind
 from latentwatch_service.outputs.webhook import Webhook
 from latentwatch_service.startup import running
+from latentwatch_service.storage.append_only import Repair
 
 log = logging.getLogger("latentwatch")
 
@@ -32,6 +35,7 @@ KEEP_ALIVE_SECONDS = 75  # longer than a sender's minute, and than most proxies 
 
 def serve(config: Config) -> None:
     models = {name: Model.load(path, config.device) for name, path in config.models.items()}
+    repairs: list[Repair] = []
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(config.host, config.port))
         authenticator = Authenticator(config.admin_token or _admin_token(config), config.api_token)
@@ -39,10 +43,12 @@ def serve(config: Config) -> None:
             url, replica = config.redis_url, secrets.token_hex(8)
         else:
             # The folder's lock admits one service, so a restart may take its leases at once.
-            url, replica = _start_private_redis(config, stack), "private"
+            url, replica = _start_private_redis(config, stack, repairs), "private"
 
         async def run() -> None:
             async with running(config, models, url, replica, _webhook(config)) as supervisors:
+                for supervisor, repair in product(supervisors.values(), repairs):
+                    supervisor.detector.problems.count(Kind.redis_repaired, *repair)
                 await _serve_http(create_app(supervisors, authenticator), config.host, listener)
 
         with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
@@ -102,12 +108,12 @@ def _webhook(config: Config) -> Webhook | None:
     return Webhook.of(config.webhook_url, secret)
 
 
-def _start_private_redis(config: Config, stack: ExitStack) -> str:
+def _start_private_redis(config: Config, stack: ExitStack, repairs: list[Repair]) -> str:
     if sys.platform == "win32":
         raise LatentwatchError("no Redis server is built for Windows; give one with --redis")
     from latentwatch_service.storage.private_redis import private_redis
 
-    url = stack.enter_context(private_redis(config.data_dir))
+    url = stack.enter_context(private_redis(config.data_dir, repairs.append))
     address, path = connect.address(url), config.data_dir / REDIS_URL
     log.info("A private Redis runs at %s. Connect with the URL in %s", address, path)
     return url

@@ -33,6 +33,7 @@ async def running(
                 for name, model in models.items()
             ]
             for detector in detectors:
+                await detector.try_stored_shadow()
                 await prepare_repartition(detector, config.partitions)
                 await detector.register(config.partitions, config.replace_sensors)
                 if webhook:

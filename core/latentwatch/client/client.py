@@ -220,7 +220,7 @@ class Client:
         if isinstance(part, tuple) and self._redis_url:
             batch, columns = part
             if usable := batch.usable():
-                self._redis().append(usable, columns)
+                self._redis().append(usable, columns, key)
             return len(usable), batch.rejected, batch.missing(columns.sensors)
         body = part if isinstance(part, bytes) else block.encode(part[0], part[1].sensors)
         reply = self._request("POST", "/v1/records", body, key=key)

@@ -1,6 +1,5 @@
 """The Redis side of `Client`: append records, and read through a consumer group."""
 
-import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -49,8 +48,8 @@ class RedisTransport:
             )
         return msgspec.json.decode(columns, type=Columns)
 
-    def append(self, batch: Batch, columns: Columns) -> None:
-        idempotency = Idempotency(secrets.token_bytes(16), "direct")
+    def append(self, batch: Batch, columns: Columns, key: str) -> None:
+        idempotency = Idempotency(key.encode(), "direct")
 
         def attempt() -> None:
             call = append_call(

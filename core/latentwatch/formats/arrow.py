@@ -11,6 +11,7 @@ from latentwatch.batch import Batch
 from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError, TooLargeError
 from latentwatch.formats.frame import read_frame
+from latentwatch.formats.zones import with_known_zones
 from latentwatch.limits import MAX_BODY_BYTES, MAX_RECORDS
 
 _POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
@@ -25,7 +26,7 @@ _NODES, _BUFFERS, _COMPRESSION = 6, 8, 10
 def read_arrow(body: bytes, columns: Columns) -> Batch:
     try:
         _check_sizes(body)
-        return read_frame(pl.read_ipc_stream(body), columns)
+        return read_frame(with_known_zones(pl.read_ipc_stream(body)), columns)
     except _DAMAGE as error:
         raise LatentwatchError(f"the body is not a valid Arrow stream: {error}") from None
 

@@ -12,6 +12,7 @@ import polars as pl
 from latentwatch.batch import Floats
 from latentwatch.columns import UNKNOWN, Columns
 from latentwatch.errors import LatentwatchError, listing
+from latentwatch.formats.zones import with_known_zones
 from latentwatch.tables.reader import Reader
 
 
@@ -19,7 +20,7 @@ def as_table(data: object, columns: Columns = UNKNOWN) -> pl.DataFrame:
     """An array's columns are taken to be the sensors of `columns`, in order."""
     if paths := paths_in(data):
         return Reader(columns).read(paths)
-    table = _as_frame(data, columns.sensors)
+    table = with_known_zones(_as_frame(data, columns.sensors))
     if set(columns.sensors) <= set(table.columns):
         return table
     return Reader(columns).read_frame(table)  # it may be long, or spell its names another way

@@ -13,6 +13,7 @@ from latentwatch.errors import LatentwatchError, listing
 from latentwatch.formats.json import JsonReader
 from latentwatch.model.model import Model
 from latentwatch.model.runtime import DeviceChoice
+from latentwatch_service.detector.trial import try_model
 from latentwatch_service.monitoring.metrics import Metrics
 from latentwatch_service.monitoring.problems import Problems
 from latentwatch_service.monitoring.remedies import Kind
@@ -53,6 +54,16 @@ class Detector:
         self.request_threads, self.worker_threads = Threads(), Threads()
         self._device: DeviceChoice = "auto" if model.runtime.cpu_session else model.runtime.device
         self._lock = asyncio.Lock()  # or a slow reply could bring back older settings
+        self._unusable: dict[str, str] = {}  # why a stored shadow failed its trial, by its id
+
+    async def try_stored_shadow(self) -> None:
+        """Call it before any settings are loaded. A shadow that fails stays stored, unused."""
+        settings = await self.store.settings()
+        if settings and settings.shadow and (file := await self.store.model_file(settings.shadow)):
+            try:
+                await try_model(file)
+            except LatentwatchError as error:
+                self._unusable[settings.shadow] = str(error)
 
     async def register(self, partitions: int | None, replace_sensors: bool = False) -> None:
         """Join the detector in Redis. A model file that it has not been given becomes active."""
@@ -78,6 +89,11 @@ class Detector:
     async def refresh(self) -> None:
         async with self._lock:
             await self._refresh()
+        for model, reason in self._unusable.items():
+            if model == self.active.settings.shadow and not self.active.shadow:
+                self.problems.report(Kind.shadow_failing, f"The shadow is not run: {reason}", model)
+            else:
+                self.problems.resolve(Kind.shadow_failing, model)
 
     async def change(
         self, revise: Callable[[Settings], Settings], by: str, upload: Model | None = None
@@ -145,7 +161,10 @@ class Detector:
         """None if one of the settings' models is neither in memory nor in Redis."""
         models = {model.id: model for model in (*self.active.models, *at_hand)}
         for wanted in filter(None, (settings.model, settings.shadow)):
-            if wanted not in models:
+            if wanted not in models and wanted in self._unusable:
+                if wanted == settings.model:
+                    raise LatentwatchError(self._unusable[wanted])
+            elif wanted not in models:
                 if not (content := await self.store.model_file(wanted)):
                     return None
                 models[wanted] = await self.open_model(content)

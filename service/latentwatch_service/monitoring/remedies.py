@@ -40,6 +40,7 @@ class Kind(Enum):
     watching_interrupted = "Check that the senders have sent what they held back."
     state_lost = "The assets in them start afresh, and their open incidents are closed."
     settings_restored = "Check Redis's persistence: records and history may be lost."
+    redis_repaired = "If the disk had confirmed those writes, send the last records again."
     model_misfit = "Unless the whole plant is at fault, retrain with `latentwatch retrain`."
     shadow_failing = "Remove it with `latentwatch model drop`."
 

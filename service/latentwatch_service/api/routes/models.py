@@ -11,6 +11,7 @@ from latentwatch.model.model import Model
 from latentwatch_service.api import schemas
 from latentwatch_service.api.routes.dependencies import After, NamedDetector, admin_router, caller
 from latentwatch_service.detector.detector import Detector
+from latentwatch_service.detector.trial import try_model
 from latentwatch_service.storage.settings import Settings
 
 RECENT_BYTES = 2**23  # in one page, roughly
@@ -34,7 +35,9 @@ async def compare_models(detector: NamedDetector) -> schemas.Models:
 @router.put("/models/shadow", openapi_extra={"requestBody": {"required": True, "content": _FILE}})
 async def upload_model(detector: NamedDetector, request: Request) -> schemas.Models:
     """Run a model file beside the active one. It writes no event until it is promoted."""
-    model = await detector.open_model(await request.body())
+    content = await request.body()
+    await try_model(content)
+    model = await detector.open_model(content)
 
     def revise(settings: Settings) -> Settings:
         _check_fit(model, detector.active.model)
