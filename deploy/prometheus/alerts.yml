@@ -1,9 +1,9 @@
-# No rule names a job, so they work however Prometheus finds the replicas.
+# The rules work under any job name, however Prometheus finds the replicas.
 groups:
   - name: latentwatch
     rules:
       - alert: LatentwatchDown
-        expr: absent(latentwatch_problem)
+        expr: absent({__name__=~"latentwatch_.+"}) or max(up{job="latentwatch"}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -22,7 +22,7 @@ groups:
 
       # Critical: records are not scored or are lost, or alarms do not reach anyone.
       - alert: LatentwatchProblem
-        expr: max by (detector, kind) (latentwatch_problem{kind=~"redis_.*|disk_full|worker_failing|scoring_paused|stray_records|records_lost|assets_unwatched|state_lost|settings_restored|webhook_failing|webhook_dropped"}) == 1
+        expr: max by (detector, kind) (latentwatch_problem{kind=~"redis_.*|disk_full|worker_failing|scoring_paused|stray_records|records_lost|dead_letters_trimmed|assets_unwatched|state_lost|settings_restored|webhook_failing|webhook_dropped"}) == 1
         for: 1m
         labels: {severity: critical}
         annotations: &problem
@@ -31,7 +31,7 @@ groups:
 
       # Every other kind.
       - alert: LatentwatchProblem
-        expr: max by (detector, kind) (latentwatch_problem{kind!~"redis_.*|disk_full|worker_failing|scoring_paused|stray_records|records_lost|assets_unwatched|state_lost|settings_restored|webhook_failing|webhook_dropped"}) == 1
+        expr: max by (detector, kind) (latentwatch_problem{kind!~"redis_.*|disk_full|worker_failing|scoring_paused|stray_records|records_lost|dead_letters_trimmed|assets_unwatched|state_lost|settings_restored|webhook_failing|webhook_dropped"}) == 1
         for: 2m
         labels: {severity: warning}
         annotations: *problem

@@ -111,20 +111,30 @@ def test_the_webhook_is_signed_and_retried_and_never_delays_scoring(redis, name,
     assert len({call.id for call in receiver.calls}) == 2
 
 
-def test_a_refused_entry_holds_back_only_its_incident_and_outlives_a_kill(redis, name, stream):
+def test_a_refused_entry_is_passed_by_all_others_and_outlives_a_kill(redis, name, stream):
     with Receiver(lambda call: 400 if call.id == "a-1" else 204) as receiver:
         with serve(redis, name, receiver) as service:
             last = stream.add("a-1", "b-1", "a-2", "b-2")
             wait_for(lambda: stream.cursor == last)
             assert "400" in wait_for(lambda: service.problems().get("webhook_failing"))
-            assert receiver.taken == ["b-1", "b-2"]
+            wait_for(lambda: stream.set_aside == 1)
+            assert receiver.taken == ["b-1", "b-2", "a-2"]
             assert "hush" not in service.log + str(service.status())
             service.stop(signal.SIGKILL)
         redis.client.delete(*map(service.key, ("replicas", "lease:0", "incidents")))
         receiver.answer = lambda _: 204
         with serve(redis, name, receiver):
             wait_for(lambda: stream.set_aside == 0)
-    assert receiver.taken == ["b-1", "b-2", "a-1", "a-2"]
+    assert receiver.taken == ["b-1", "b-2", "a-2", "a-1"]
+
+
+def test_a_refused_entry_is_passed_by_a_later_one_of_its_own_incident(stream, delivering):
+    stream.add("a-1", "a-2")
+    with (
+        Receiver(lambda call: 400 if call.id == "a-1" else 204) as receiver,
+        delivering(receiver.url),
+    ):
+        wait_for(lambda: receiver.taken == ["a-2"])
 
 
 @pytest.mark.parametrize("reply", [500, 502, b"HTTP/1.1 200 OK\r\nendless: "])

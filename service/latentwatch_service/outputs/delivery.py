@@ -4,7 +4,8 @@ It follows the stream with a cursor of its own. A consumer group would hold up s
 
 Entries go one at a time, in order. When the oldest fails, a few later ones probe the receiver.
 If they fail too, the receiver is down, and all wait in the stream. If one gets through, those
-that failed are set aside and retried apart from the rest. One incident's entries keep their order.
+that failed are set aside and retried apart from the rest. An entry holds back the later ones of
+its own incident only for its first few tries.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -31,6 +33,7 @@ MAX_SET_ASIDE = 1000  # entries; the output budget bounds their bytes
 PROBES = 8  # in one round
 SLOW_SECONDS = 1.0  # a failure that takes longer is not followed by calls that could be spared
 OVERLOADS_BEFORE_PROBING = 3
+TRIES_IN_ORDER = 3  # after which later entries of the same incident may pass
 
 
 class _Required(msgspec.Struct):
@@ -46,12 +49,18 @@ class _Entry:
     incident: dict[str, Any]
     finished: bool = False
     failed_alone: bool = False
-    retries: int = 0
+    failures: int = 0
+    retries: int = 0  # since it was set aside
     retry_at: float = 0.0
 
     @property
     def incident_id(self) -> str:
         return str(self.incident.get("incident_id", ""))
+
+    @property
+    def holds_back(self) -> set[str]:
+        """The incident whose later entries must wait for this one, if any."""
+        return {self.incident_id} if self.failures < TRIES_IN_ORDER else set()
 
     @property
     def written(self) -> float:
@@ -120,7 +129,7 @@ class Delivery:
         """Take one step with the oldest entry of the window. False if it has to wait."""
         if oldest.finished:
             self._progress.finish(self._window.popleft().id)
-        elif oldest.failed_alone or oldest.incident_id in self._incidents_set_aside():
+        elif oldest.failed_alone or oldest.incident_id in self._incidents_held_back():
             self._set_aside.append(self._window.popleft())
             self._progress.set_aside(oldest.id, oldest.body)
         elif self._is_due():
@@ -183,12 +192,12 @@ class Delivery:
         return False
 
     def _probes(self) -> list[_Entry]:
-        """The next entries that this outage has not tried, and that are first of their incident."""
-        held = self._incidents_set_aside() | {self._window[0].incident_id}
+        """The next entries that this outage has not tried, and that no earlier one holds back."""
+        held = self._incidents_held_back() | self._window[0].holds_back
         probes = []
-        for entry in self._window:
+        for entry in islice(self._window, 1, None):
             if not entry.finished and entry.incident_id not in held:
-                held.add(entry.incident_id)
+                held |= entry.holds_back
                 if entry not in self._outage.probed:
                     probes.append(entry)
         return probes[:PROBES]
@@ -225,7 +234,7 @@ class Delivery:
         for entry in self._set_aside:
             if entry.retry_at <= now and entry.incident_id not in held:
                 return entry
-            held.add(entry.incident_id)
+            held |= entry.holds_back
         return None
 
     async def _save_and_report(self) -> None:
@@ -264,6 +273,7 @@ class Delivery:
         failure = await self._target.send(incident, entry.written)
         if failure:
             self._cause = failure.cause
+            entry.failures += failure.verdict is not Verdict.unavailable
             if failure.verdict is not Verdict.refused:
                 pause = max(failure.wait, _backoff(1, LONGEST_PAUSE))
                 self._quiet_until = max(self._quiet_until, time.monotonic() + pause)
@@ -279,8 +289,8 @@ class Delivery:
         text = f"Delivery to the {self._target.name} fails: {cause}"
         self._detector.problems.report(self._target.failing, text)
 
-    def _incidents_set_aside(self) -> set[str]:
-        return {entry.incident_id for entry in self._set_aside}
+    def _incidents_held_back(self) -> set[str]:
+        return set().union(*(entry.holds_back for entry in self._set_aside))
 
     @property
     def _may_call(self) -> bool:
