@@ -14,6 +14,8 @@ from latentwatch.formats.frame import read_frame
 from latentwatch.formats.zones import with_known_zones
 from latentwatch.limits import MAX_BODY_BYTES, MAX_RECORDS
 
+MAX_TEXT_BYTES = 4 * MAX_BODY_BYTES
+
 _POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 _DAMAGE = (struct.error, ValueError, IndexError, TypeError, OSError, *_POLARS_ERRORS)
 _DICTIONARY, _RECORDS = 2, 3  # kinds of message
@@ -26,7 +28,12 @@ _NODES, _BUFFERS, _COMPRESSION = 6, 8, 10
 def read_arrow(body: bytes, columns: Columns) -> Batch:
     try:
         _check_sizes(body)
-        return read_frame(with_known_zones(pl.read_ipc_stream(body)), columns)
+        table = with_known_zones(pl.read_ipc_stream(body))
+        if sum(map(_text_bytes, table)) > MAX_TEXT_BYTES:
+            raise TooLargeError(
+                f"the stream's text unpacks to over {MAX_TEXT_BYTES // 2**20} MiB; send it in parts"
+            )
+        return read_frame(table, columns)
     except _DAMAGE as error:
         raise LatentwatchError(f"the body is not a valid Arrow stream: {error}") from None
 
@@ -63,6 +70,24 @@ def _check_sizes(body: bytes) -> None:
                 f"{2 * MAX_BODY_BYTES // 2**20} MiB; send it in parts"
             )
         at += size
+
+
+def _text_bytes(column: pl.Series) -> float:
+    """The size of a column's text. In a dictionary or a view, every row may share one long text."""
+    match column.dtype:
+        case pl.Struct():
+            return sum(map(_text_bytes, column.struct.unnest()))
+        case pl.List() | pl.Array():
+            return _text_bytes(column.explode())
+        case pl.Categorical() | pl.Enum():
+            sizes = column.cat.len_bytes()
+        case pl.String():
+            sizes = column.str.len_bytes()
+        case pl.Binary():
+            sizes = column.bin.size()
+        case _:
+            return 0
+    return float(sizes.cast(pl.Float64).sum())
 
 
 def _child(table: Table, field: int) -> Table:

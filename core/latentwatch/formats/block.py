@@ -13,6 +13,7 @@ from latentwatch.batch import Batch, Floats, Scalar
 from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.records import layout_of
+from latentwatch.limits import check_width
 
 MAGIC = b"\x00LW1"  # No JSON starts with a zero byte. The digit is the format version.
 MAX_RECORDS = 2048
@@ -50,6 +51,7 @@ def encode(batch: Batch, sensors: Sequence[str]) -> bytes:
 def decode(content: bytes, columns: Columns) -> Batch:
     """Read a block for a model, which need not be the model that it was written for."""
     sensors, values, meta = unpack(content)
+    check_width(len(sensors) + len(meta), len(columns.sensors))
     places = {key: place for place, key in enumerate(sensors) if key not in meta}
     layout = layout_of(columns, (*places, *meta))
     if layout.reading_keys != list(sensors):

@@ -10,11 +10,12 @@ from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.formats.records import Layout, layout_of
 from latentwatch.formats.series import as_numbers, as_scalars, as_seconds, as_text
-from latentwatch.limits import MAX_NAME_LENGTH, check_table_size
+from latentwatch.limits import MAX_NAME_LENGTH, check_table_size, check_width
 
 
 def read_frame(table: pl.DataFrame, columns: Columns) -> Batch:
     """Read a request's table. As in JSON, a sensor that has no column is missing."""
+    check_width(table.width, len(columns.sensors))
     check_table_size(len(table), len(columns.sensors))
     layout = layout_of(columns, table.columns)
     if not layout.reading_keys:

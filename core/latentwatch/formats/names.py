@@ -7,8 +7,12 @@ from itertools import chain
 
 from latentwatch.columns import Columns
 
+MAX_FOLDED_LENGTH = 1000  # Unicode normalization takes quadratic time, and holds the GIL
+
 
 def fold(name: str) -> str:
+    if len(name) > MAX_FOLDED_LENGTH:
+        return name
     return "".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
@@ -21,8 +25,9 @@ def spellings(columns: Columns, keys: Iterable[str]) -> dict[str, list[str]]:
     own = dict.fromkeys((*columns.sensors, *special, *columns.tag_columns))
     folded = {name: fold(name) for name in chain(own, columns.meta)}
     uses, present = Counter(folded[name] for name in own), set(keys)
+    wanted = set(folded.values())
     inexact: dict[str, list[str]] = {}
-    for key in sorted(present.difference(own)):
+    for key in sorted(x for x in present.difference(own) if fold(x) in wanted):
         inexact.setdefault(fold(key), []).append(key)
     found = {}
     for name, plain in folded.items():

@@ -6,6 +6,7 @@ import re
 # What loggers write for no reading. Any other text is missing too, but may also be a header.
 STATUS_WORDS = {"", "nan", "nat", "null", "none", "na", "n/a", "#n/a", "bad", "?", "-", "--", "---"}
 
+_MAX_LENGTH = 5000  # more than any integer of JSON. Matching a longer text would hold the GIL.
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _GROUP_MARKS = "' \xa0\u202f"
 _WITH_MARK = {
@@ -35,6 +36,8 @@ def parse_number(text: str, decimal_mark: str | None = None) -> float | None:
     `21,5`, `1,234.5` and `1 234,5` each have one meaning. `1,234` has two, so it is read only if
     the table that it comes from has shown its `decimal_mark`.
     """
+    if len(text) > _MAX_LENGTH:
+        return None
     text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
     if decimal_mark and _WITH_MARK[decimal_mark](text):
         return float(text.translate(_TO_PLAIN[decimal_mark]))
@@ -47,5 +50,7 @@ def parse_number(text: str, decimal_mark: str | None = None) -> float | None:
 
 def proven_mark(text: str) -> str | None:
     """The decimal mark of a number that can be read with only one of the two."""
+    if len(text) > _MAX_LENGTH:
+        return None
     fitting = [mark for mark in ".," if _WITH_MARK[mark](text.lstrip("\N{MINUS SIGN}").lower())]
     return fitting[0] if len(fitting) == 1 else None

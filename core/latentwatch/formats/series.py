@@ -18,6 +18,7 @@ from latentwatch.formats.numbers import parse_number, proven_mark
 
 CLEAR_LEAD = 3  # one order of day and month must make time run this much more steadily
 
+_PER_SECOND = {"days": 1 / 86_400, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ])\d\d:\d\d:\d\d(\.\d+)?")
 _HAS_OFFSET = rf"(?i)\d[t_ ]+\d\d?[:.]?\d\d[\d:.,]* ?([ap]m)? ?{timestamps.OFFSET}\s*$"
 
@@ -31,6 +32,13 @@ def as_text(column: pl.Series) -> pl.Series:
 
 def as_scalars(column: pl.Series) -> list[Scalar]:
     """The cells as JSON would hold them."""
+    if column.dtype in (pl.Datetime, pl.Date):  # polars panics when it formats the year 300,000
+        per_second = _PER_SECOND[getattr(column.dtype, "time_unit", "days")]
+        is_absurd = (
+            column.to_physical().cast(pl.Float64).abs()
+            > 10 * timestamps.LAST_UNIX_TIME * per_second
+        )
+        column = column.set(is_absurd, None) if is_absurd.any() else column
     if column.dtype == pl.Datetime:
         has_zone = getattr(column.dtype, "time_zone", None)
         return column.dt.to_string("%FT%T%.f%:z" if has_zone else "%FT%T%.f").to_list()

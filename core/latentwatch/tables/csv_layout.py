@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from latentwatch.errors import LatentwatchError
-from latentwatch.formats.names import fold
+from latentwatch.formats.names import MAX_FOLDED_LENGTH, fold
 from latentwatch.formats.numbers import STATUS_WORDS, parse_number, proven_mark
 from latentwatch.formats.timestamps import CLOCK, MOMENT
 
@@ -67,6 +67,14 @@ def find_layout(head: str, sensors: Collection[str]) -> CsvLayout:
         lines_before_data=lines[first],
         decimal_marks=_decimal_marks(numeric, separator),
         fractional=[name for name, cells in numeric.items() if re.search("[.,]", "".join(cells))],
+    )
+
+
+def widest_row(head: str) -> int:
+    """Roughly the most cells on one line, found without parsing. A name may have a few words."""
+    return max(
+        max(*map(line.count, SEPARATORS.strip(" ")), len(re.findall(" +", line[: 2**20])) // 8)
+        for line in head.split("\n")
     )
 
 
@@ -171,7 +179,8 @@ def _header(above: Sequence[Row], width: int) -> int | None:
 def _unique(cells: Row) -> list[str]:
     names: dict[str, None] = {}
     for place, cell in enumerate(cells, 1):
-        name = " ".join(unicodedata.normalize("NFC", cell).split()) or f"column_{place}"
+        composed = unicodedata.normalize("NFC", cell) if len(cell) <= MAX_FOLDED_LENGTH else cell
+        name = " ".join(composed.split()) or f"column_{place}"
         if name in names:
             raise LatentwatchError(f"it has two columns named {name!r}; rename one")
         names[name] = None

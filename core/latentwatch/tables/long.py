@@ -7,6 +7,7 @@ import polars as pl
 
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.series import as_numbers, as_times
+from latentwatch.limits import check_table_size
 from latentwatch.tables.notices import Notices
 from latentwatch.tables.time_column import time_column
 
@@ -34,7 +35,13 @@ def long_columns(table: pl.DataFrame, known: list[str]) -> tuple[str, str] | Non
 
 
 def pivot(
-    table: pl.DataFrame, tag: str, value: str, time: str, keys: list[str], notices: Notices
+    table: pl.DataFrame,
+    tag: str,
+    value: str,
+    time: str,
+    keys: list[str],
+    notices: Notices,
+    is_body: bool,
 ) -> pl.DataFrame:
     """Pivot to one column per tag. `keys` are the other index columns, such as the asset."""
     times = as_times(table[time])
@@ -63,6 +70,8 @@ def pivot(
         rows = rows.with_columns(((at / step).round() * step).cast(rows.schema["_at"]))
     cells = rows.unique([*keys, "_at", "_tag"], keep="last", maintain_order=True)
     notices.add("readings that a later one at the same grid time replaces", len(rows) - len(cells))
+    if is_body:
+        check_table_size(cells.select(*keys, at).n_unique(), len(tags))
     wide = cells.pivot("_tag", index=["_at", *keys], values="_value")
 
     def forward_filled(name: str) -> pl.Expr:

@@ -27,6 +27,10 @@ class Notices:
             self.unread_cells[column] += len(cells)
             self.example = self.example or f"{reprlib.repr(cells[0])} in {column!r}"
 
+    def skipped(self) -> dict[str, int]:
+        """How many of each kind of thing were left out of the table."""
+        return dict(self.passed_over + Counter({"unreadable cells": self.unread_cells.total()}))
+
     def log(self) -> None:
         notices = list(dict.fromkeys(self.decisions))
         if self.passed_over:

@@ -42,6 +42,7 @@ class Reader:
         self.order_found: DateOrder | None = None  # these three say how the times were written
         self.long_time: str | None = None  # the time column of a long table, whatever its name
         self.clock_column: str | None = None
+        self._is_body = False  # a request's body is held to the limits on size
         self._columns, self._date_order = columns, date_order
         self._times = [*times, *filter(None, [columns.time_column])]
         self._names = ["asset", "id", *filter(None, [columns.asset_column]), *columns.tag_columns]
@@ -85,7 +86,7 @@ class Reader:
 
     def read_bytes(self, content: bytes) -> pl.DataFrame:
         """A request's body: plain text only, since an archive could unpack to any size."""
-        source = io.BytesIO(content)
+        source, self._is_body = io.BytesIO(content), True
         try:
             pieces = list(self._normalised(lambda notices: self._text(source, notices)))
         except _READ_ERRORS as error:
@@ -115,7 +116,7 @@ class Reader:
 
     def _text(self, source: IO[bytes], notices: Notices) -> Iterator[pl.DataFrame]:
         source.seek(0)
-        return read_text(source, self._columns, notices)
+        return read_text(source, self._columns, notices, self._is_body)
 
     def _normalised(
         self, raw: Callable[[Notices], Iterator[pl.DataFrame]]
@@ -145,7 +146,7 @@ class Reader:
         keys = [x for x in table.columns if fold(x) == "asset" or x == self._columns.asset_column]
         time = next(filter(table.__contains__, self._times), time_column(table)) or table.columns[0]
         self.long_time = time
-        yield self._renamed(pivot(table, *long, time, keys, self.notices))
+        yield self._renamed(pivot(table, *long, time, keys, self.notices, self._is_body))
 
     def _cleaned(self, piece: pl.DataFrame, orders: dict[Dates, DateOrder]) -> pl.DataFrame:
         if piece.width and piece.to_series().has_nulls():

@@ -16,7 +16,8 @@ from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.records import layout_of
 from latentwatch.formats.series import as_numbers
-from latentwatch.tables.csv_layout import CsvLayout, find_layout
+from latentwatch.limits import check_table_size, check_width
+from latentwatch.tables.csv_layout import CsvLayout, find_layout, widest_row
 from latentwatch.tables.notices import Notices
 
 HEAD = 2**18  # bytes in which the encoding and the layout are looked for
@@ -32,16 +33,23 @@ class _Unclosing(io.TextIOWrapper):
         pass
 
 
-def read_text(source: IO[bytes], columns: Columns, notices: Notices) -> Iterator[pl.DataFrame]:
-    """Whole numbers stay text unless they are sensors, and so do assets: 007 survives."""
+def read_text(
+    source: IO[bytes], columns: Columns, notices: Notices, is_body: bool = False
+) -> Iterator[pl.DataFrame]:
+    """Whole numbers stay text unless they are sensors, and so do assets: 007 survives.
+
+    A request's body is always delimited text, and its size is checked before it is parsed.
+    """
     text = _decoded(source)
     head = text.read(HEAD) + text.readline(PIECE)
     text.seek(0)
-    if re.match(r"\s*\[\s*\{", head):
+    if not is_body and re.match(r"\s*\[\s*\{", head):
         yield _json_table(text.read(), is_array=True)
-    elif re.match(r"\s*\{", head):
+    elif not is_body and re.match(r"\s*\{", head):
         yield from (_json_table(piece, is_array=False) for piece in _pieces(text))
     else:
+        if is_body:
+            check_width(widest_row(head), len(columns.sensors))
         layout = find_layout(head, columns.sensors)
         notices.layout = {"separator": layout.separator, "header_line": layout.header_line}
         notices.layout["decimal_comma"] = "," in layout.decimal_marks.values()
@@ -51,7 +59,14 @@ def read_text(source: IO[bytes], columns: Columns, notices: Notices) -> Iterator
         known = layout_of(columns, layout.names)
         names = {key for role, keys in known.roles.items() if role != "time" for key in keys}
         numeric = {*known.reading_keys, *layout.fractional} - names
+        rows = 0
         for piece in _pieces(text):
+            if is_body:  # a short row takes as much memory as a full one
+                check_width(len(layout.names), len(columns.sensors))
+                rows += piece.strip().count("\n") + 1
+                check_table_size(rows, len(layout.names))
+                if piece.count(layout.separator) > rows * len(layout.names):
+                    check_width(widest_row(piece), len(columns.sensors))
             yield _table(piece, layout, numeric, names, notices)
 
 
@@ -115,19 +130,28 @@ def _table(
 def _parse_csv(piece: str, layout: CsvLayout, numeric: set[str], notices: Notices) -> pl.DataFrame:
     """Try polars with numbers, polars with text, and last Python's reader, for irregular rows."""
     if layout.separator == " ":
-        piece = re.sub(r"(?m)^ +| +$| (?= )", "", piece)
-    read_csv = partial(pl.read_csv, piece.encode(), has_header=False, separator=layout.separator)
+        piece = re.sub("  +", " ", piece).replace(" \n", "\n").replace("\n ", "\n").strip(" ")
+    read_csv = partial(pl.read_csv, has_header=False, separator=layout.separator)
+    content = piece.encode()
     width, schema = len(layout.names), dict.fromkeys(layout.names, pl.String())
     if {layout.decimal_marks.get(name, ".") for name in numeric} == {"."}:
         with suppress(pl.exceptions.PolarsError):
-            return read_csv(schema=schema | dict.fromkeys(numeric, pl.Float64()))
+            return read_csv(content, schema=schema | dict.fromkeys(numeric, pl.Float64()))
     with suppress(pl.exceptions.PolarsError):
-        return read_csv(schema=schema)
-    reader = csv.reader(io.StringIO(piece), delimiter=layout.separator, skipinitialspace=True)
-    rows = list(reader)
-    spans_many_lines = (cell.count("\n") > 20 for row in rows for cell in row)
-    if len(rows) < 0.9 * reader.line_num and any(spans_many_lines):
+        return read_csv(content, schema=schema)
+    return read_csv(_regular(piece, layout.separator, width, notices), schema=schema)
+
+
+def _regular(piece: str, separator: str, width: int, notices: Notices) -> bytes:
+    """The same rows, each with `width` cells and with standard quoting."""
+    reader = csv.reader(io.StringIO(piece), delimiter=separator, skipinitialspace=True)
+    writer = csv.writer(regular := io.StringIO(), delimiter=separator, lineterminator="\n")
+    rows, spans_many_lines = 0, False
+    for row in reader:
+        rows += 1
+        spans_many_lines |= reader.line_num > rows and any(x.count("\n") > 20 for x in row)
+        notices.add("cells beyond the header's columns", sum(bool(x.strip()) for x in row[width:]))
+        writer.writerow(row[:width] + [""] * (width - len(row)))
+    if rows < 0.9 * reader.line_num and spans_many_lines:
         raise LatentwatchError("a quotation mark is never closed; remove it or close it")
-    surplus = sum(bool(cell.strip()) for row in rows for cell in row[width:])
-    notices.add("cells beyond the header's columns", surplus)
-    return pl.DataFrame([(row + [""] * width)[:width] for row in rows], schema, orient="row")
+    return regular.getvalue().encode()
