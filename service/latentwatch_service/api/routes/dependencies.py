@@ -60,9 +60,11 @@ _ERRORS = error_docs(
         413: "Past a limit on size",
         415: "An encoding other than gzip",
         422: "The input cannot be used",
-        503: "Redis is unreachable or full",
+        503: "Redis is unreachable or full, or too many large bodies are in flight",
     }
 )
+
+_NO_FIELDS = (b"", b"{}", b"null")
 
 # `Authenticator` checks the tokens. These two only show them in OpenAPI.
 _API_TOKEN = Depends(HTTPBearer(scheme_name="API token", auto_error=False))
@@ -75,7 +77,21 @@ def api_router(tag: str, *documented: Any) -> APIRouter:
 
 
 def admin_router(tag: str) -> APIRouter:
-    return APIRouter(prefix="/v1/admin", tags=[tag], responses=_ERRORS, dependencies=[_ADMIN_TOKEN])
+    dependencies = [_ADMIN_TOKEN, Depends(_refuse_unknown_input)]
+    return APIRouter(prefix="/v1/admin", tags=[tag], responses=_ERRORS, dependencies=dependencies)
+
+
+async def _refuse_unknown_input(request: Request) -> None:
+    """An ignored `asset` would turn a change for one machine into a change for the fleet."""
+    path = request.app.openapi()["paths"][request.scope["route"].path_format]
+    operation = path[request.method.lower()]
+    known = [x["name"] for x in operation.get("parameters", ()) if x["in"] == "query"]
+    if unknown := [name[:50] for name in request.query_params if name not in known]:
+        raise HTTPException(
+            422, f"this route has no parameter {listing(unknown)}; it takes {listing(known)}"
+        )
+    if "requestBody" not in operation and (await request.body()).strip() not in _NO_FIELDS:
+        raise HTTPException(422, f"this route takes no body; its parameters are {listing(known)}")
 
 
 def caller(request: Request) -> str:

@@ -10,14 +10,20 @@ from latentwatch.streams.append import Idempotency, Receipt, append_call
 from latentwatch.streams.scripts import Call
 from latentwatch_service.api import schemas
 from latentwatch_service.api.batcher import Batcher
-from latentwatch_service.api.body import DecodedBodies, decode_bodies, receive_body
-from latentwatch_service.api.replies import EXPECTED_ERRORS, RETRY_SOON, record_responses
+from latentwatch_service.api.body import DecodedBodies, decode_bodies
+from latentwatch_service.api.replies import (
+    EXPECTED_ERRORS,
+    RETRY_SOON,
+    count_rejected,
+    record_responses,
+)
 from latentwatch_service.api.routes.dependencies import (
     api_router,
     error_docs,
     find_detector,
     named_detector,
 )
+from latentwatch_service.api.uploads import receive_body
 from latentwatch_service.detector.detector import Detector, LoadedSettings
 from latentwatch_service.storage.appending import append
 from latentwatch_service.storage.store import Store
@@ -58,7 +64,7 @@ async def _store(detector: Detector, bodies: Sequence[bytes], key: bytes = b"") 
         return await _store(detector, bodies, key)
 
     metrics.accepted.inc(len(decoded.batch) - len(decoded.batch.rejected))
-    metrics.rejected.inc(len(decoded.batch.rejected))
+    count_rejected(detector, decoded.batch.rejected)
     paused = {"paused_by": receipt.paused_by} if receipt.paused_by else {}
     respond = partial(
         record_responses, decoded, active.model.sensors, 202, lambda _, n: {"accepted": n, **paused}

@@ -13,9 +13,10 @@ from latentwatch.model.scores import Scores
 from latentwatch.model.state import History
 from latentwatch_service.api import schemas
 from latentwatch_service.api.batcher import Batcher
-from latentwatch_service.api.body import ARROW, DecodedBodies, decode_bodies, receive_body
-from latentwatch_service.api.replies import record_responses
+from latentwatch_service.api.body import ARROW, DecodedBodies, decode_bodies
+from latentwatch_service.api.replies import count_rejected, record_responses
 from latentwatch_service.api.routes.dependencies import api_router, find_detector, named_detector
+from latentwatch_service.api.uploads import receive_body
 from latentwatch_service.detector.detector import Detector
 
 router = api_router("records", named_detector)
@@ -39,7 +40,7 @@ def _score(detector: Detector, bodies: Sequence[bytes]) -> list[Response]:
     with metrics.inference(len(decoded.batch)):
         scores = _score_separately(decoded, active.model, active.threshold)
     metrics.answered.inc(len(scores) - len(scores.rejected))
-    metrics.rejected.inc(len(scores.rejected))
+    count_rejected(detector, scores.rejected)
     metrics.count_missing(scores.missing)
     if bodies[0].startswith(ARROW) and not decoded.errors:  # only JSON bodies are batched
         return [_arrow_response(scores)]
