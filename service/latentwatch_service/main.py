@@ -8,11 +8,11 @@ import secrets
 import signal
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 from itertools import product
 
 import uvicorn
-from starlette.types import ASGIApp
 
 from latentwatch.errors import LatentwatchError
 from latentwatch.local import ADMIN_TOKEN, REDIS_URL
@@ -21,16 +21,17 @@ from latentwatch.streams import connect
 from latentwatch_service import secret_files
 from latentwatch_service.api.app import create_app
 from latentwatch_service.api.auth import Authenticator
+from latentwatch_service.api.connections import KEEP_ALIVE_SECONDS, Connections
 from latentwatch_service.config import Config
 from latentwatch_service.monitoring.remedies import Kind
 from latentwatch_service.outputs.webhook import Webhook
 from latentwatch_service.startup import running
 from latentwatch_service.storage.append_only import Repair
+from latentwatch_service.worker.supervisor import Supervisor
 
 log = logging.getLogger("latentwatch")
 
 GRACE_SECONDS = 10  # for requests in flight at a stop
-KEEP_ALIVE_SECONDS = 75  # longer than a sender's minute, and than most proxies wait
 
 
 def serve(config: Config) -> None:
@@ -49,16 +50,28 @@ def serve(config: Config) -> None:
             async with running(config, models, url, replica, _webhook(config)) as supervisors:
                 for supervisor, repair in product(supervisors.values(), repairs):
                     supervisor.detector.problems.count(Kind.redis_repaired, *repair)
-                await _serve_http(create_app(supervisors, authenticator), config.host, listener)
+                await _serve_http(supervisors, authenticator, config.host, listener)
 
         with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
             runner.run(run())
     log.info("Stopped.")
 
 
-async def _serve_http(app: ASGIApp, host: str, listener: socket.socket) -> None:
+async def _serve_http(
+    supervisors: Mapping[str, Supervisor],
+    authenticator: Authenticator,
+    host: str,
+    listener: socket.socket,
+) -> None:
+    def count_dropped(why: str) -> None:
+        for supervisor in supervisors.values():  # a connection belongs to no one detector
+            text = f"connection(s) were closed; the last {why}"
+            supervisor.detector.problems.count(Kind.connections_dropped, 1, text)
+
+    connections = Connections(count_dropped)
     settings = uvicorn.Config(
-        app,
+        create_app(supervisors, authenticator),
+        http=connections.protocol,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -77,7 +90,11 @@ async def _serve_http(app: ASGIApp, host: str, listener: socket.socket) -> None:
     gc.set_threshold(20_000)  # a batch is thousands of short-lived lists, and none is a cycle
     address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     log.info("Listening on %s, with the dashboard there and the API at %s/docs", address, address)
-    await server.serve([listener])
+    sweeper = asyncio.create_task(connections.close_stalled())
+    try:
+        await server.serve([listener])
+    finally:
+        sweeper.cancel()
 
 
 def _listen(host: str, port: int) -> socket.socket:
