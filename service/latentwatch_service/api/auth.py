@@ -27,16 +27,34 @@ class Authenticator:
             raise HTTPException(
                 403, "the Host header is not this machine; to serve other names, set --api-token"
             )
-        origin = headers.get(b"origin")
-        if origin is not None and origin.partition(b"://")[2] != host:
-            raise HTTPException(403, "pages of other origins may not use this service")
-
         if path.startswith("/v1/admin") and not _has_token(headers, self._admin):
             raise HTTPException(401, "send the admin token: Authorization: Bearer", _CHALLENGE)
-        if self._api is None or path == "/" or path.startswith(_OPEN):
-            return
-        if not (_has_token(headers, self._api) or _has_token(headers, self._admin)):
+        if self._api and path != "/" and not path.startswith(_OPEN) and not self._knows(headers):
             raise HTTPException(401, "send the API token: Authorization: Bearer", _CHALLENGE)
+        # Last, because the dashboard asks for a token only after a 401.
+        if (b"origin" in headers or b"sec-fetch-site" in headers) and self._is_foreign(
+            path, headers
+        ):
+            raise HTTPException(
+                403,
+                "pages of other origins may not use this service; "
+                "behind a proxy, pass the Host header on or send a token",
+            )
+
+    def _is_foreign(self, path: str, headers: Headers) -> bool:
+        """Whether another site's page made a browser's request. A proxy may have rewritten Host."""
+        site, origin = headers.get(b"sec-fetch-site"), headers.get(b"origin")
+        if site in (b"same-origin", b"none"):
+            return False
+        if site is not None:  # a link may lead here, but a form has an Origin
+            return origin is not None or headers.get(b"sec-fetch-mode") != b"navigate"
+        # Over plain HTTP, browsers send Sec-Fetch-Site only to loopback. The dashboard then gives
+        # an Origin only with its scripts, which are public, and with changes, which carry a token.
+        is_own = origin is not None and origin.partition(b"://")[2] == headers.get(b"host")
+        return not (is_own or path.startswith("/static/") or self._knows(headers))
+
+    def _knows(self, headers: Headers) -> bool:
+        return any(token and _has_token(headers, token) for token in (self._api, self._admin))
 
 
 def _has_token(headers: Headers, token: bytes) -> bool:
