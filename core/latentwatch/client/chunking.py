@@ -14,6 +14,7 @@ from latentwatch.formats.records import combine
 
 JSON_RECORDS = 1000  # in one request
 JSON_VALUES = 100_000
+MAX_BYTES = 1_000_000  # nginx refuses a body over 1 MiB, unless it is told otherwise
 
 Chunk = bytes | tuple[Batch, Columns]
 
@@ -28,7 +29,8 @@ def chunks(
         limit = records_per_chunk(records)
         parts = (list(records[start : start + limit]) for start in range(0, len(records), limit))
         if not as_batches:
-            yield from map(as_json, parts)
+            for part in parts:
+                yield from _json_bodies(part)
             return
         reader = JsonReader(columns := ask_columns())
         yield from ((combine([reader.read(as_json(x))], columns), columns) for x in parts)
@@ -39,7 +41,24 @@ def chunks(
     columns = ask_columns()
     for table in pieces(records, columns):
         for batch in block.split(to_batch(table, columns, columns.meta)):
-            yield batch, columns
+            yield from ((part, columns) for part in _blocks(batch, columns))
+
+
+def _json_bodies(records: list[Any]) -> Iterator[bytes]:
+    if len(body := as_json(records)) <= MAX_BYTES or len(records) == 1:
+        yield body
+    else:
+        yield from _json_bodies(records[: len(records) // 2])
+        yield from _json_bodies(records[len(records) // 2 :])
+
+
+def _blocks(batch: Batch, columns: Columns) -> Iterator[Batch]:
+    size = batch.values.nbytes + len(msgspec.json.encode((columns.sensors, batch.meta)))
+    if size <= MAX_BYTES or len(batch) == 1:
+        yield batch
+    else:
+        yield from _blocks(batch.slice(0, len(batch) // 2), columns)
+        yield from _blocks(batch.slice(len(batch) // 2, len(batch)), columns)
 
 
 def records_per_chunk(records: Sequence[Mapping[str, Any]]) -> int:

@@ -12,6 +12,12 @@ IDEMPOTENCY_KEY = {
 }
 
 
+Skipped = Annotated[
+    dict[str, int],
+    Field(description="Parts of a CSV body that were left out", examples=[{"empty rows": 2}]),
+]
+
+
 class Error(BaseModel):
     detail: str = Field(description="The cause, and the remedy")
 
@@ -32,6 +38,7 @@ class Accepted(BaseModel):
     accepted: int = Field(examples=[999])
     rejected: list[Rejection]
     missing: list[Missing] = []
+    skipped: Skipped = {}
     paused_by: str | None = Field(None, description="A consumer group that holds up scoring")
 
 
@@ -44,12 +51,13 @@ class Scored(BaseModel):
         examples=[[{"index": 2, "reason": "no value for 'flow'; a score needs 2 of the 2 sensors"}]]
     )
     missing: list[Missing] = []
+    skipped: Skipped = {}
 
 
 class ThresholdChange(BaseModel):
     """Give one of the two."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
 
     threshold: Annotated[float, Field(ge=0, le=MAX_THRESHOLD)] | None = None
     false_alarm_rate: Annotated[float, Field(ge=LOWEST_RATE, le=HIGHEST_RATE)] | None = None
