@@ -12,9 +12,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from latentwatch import History
+from latentwatch.columns import Columns
 from latentwatch.formats import block
 from latentwatch.formats.frame import seconds, to_batch
 from latentwatch.formats.json import JsonReader
+from latentwatch.formats.timestamps import to_seconds
 from latentwatch.simulator import simulate
 from latentwatch.tables.sources import as_table
 from latentwatch_service.api.body import decode_bodies
@@ -48,13 +50,13 @@ TIMES = [
 
 @st.composite
 def records(draw):
-    """One sender's records. Two sensors are always numbers, as a header must have some."""
+    """One sender's records. One sensor is always a number, or a row could be one of units."""
     keys = {name: draw(st.sampled_from(SPELLINGS))(name) for name in [*SENSORS, "asset", "time"]}
     odd = st.sampled_from([*WORDS, None, True, "false", "inf", 1e39])
     write_time, found = draw(st.sampled_from(TIMES)), []
     for second, row in enumerate(PLANT[: draw(st.integers(1, len(PLANT)))]):
         record = {name: draw(st.sampled_from(NUMBERS))(value) for name, value in row.items()}
-        record |= draw(st.dictionaries(st.sampled_from(SENSORS[2:]), odd))
+        record |= draw(st.dictionaries(st.sampled_from(SENSORS[1:]), odd))
         record["asset"] = draw(
             st.sampled_from(["pump-1", "007", 7, "1.10", "a,b", None, "x" * 257])
         )
@@ -143,3 +145,40 @@ def test_faulty_records_with_other_capitals_open_an_incident_for_their_asset(ser
     service.drained()
     opened = [x["kind"] for x in service.client.incidents() if x["asset"] == "capitals"]
     assert "anomaly" in opened
+
+
+DAYS = {"time_column": "Day", "clock_column": "Hour", "date_order": "dmy"}
+ROW = {"a": 1.5, "b": 2.5, "c": 3.5, "d": 4.5}
+
+
+@pytest.mark.parametrize(
+    ("names", "rows"),
+    [
+        ({}, [ROW | dict.fromkeys("bcd", "Bad"), ROW]),
+        ({}, [{"a": 0, "b": 1, "c": 2, "d": 3}, ROW]),
+        ({}, [{"time": x} | ROW for x in ("20260101T080000", "2026-01-01 08:00:01")]),
+        ({}, [{"serviced": "01/02/2026"} | ROW]),
+        ({"sensors": ("[kW] a", "b")}, [{"[kW] a": 1.5, "b": 2.5}]),
+        (DAYS, [{"Day": "01/02/2026", "Hour": "08:00:00"} | ROW]),
+        (DAYS, [{"Day": "01/02/2026", "Hour": x} | ROW for x in ("08:00:00", None)]),
+        (DAYS | {"clock_column": "Time"}, [{"time": "2026-01-01T08:00:00Z"} | ROW]),
+    ],
+)
+def test_a_few_rows_of_csv_read_like_json_whatever_their_shape(names, rows):
+    columns = Columns(**{"sensors": tuple(ROW)} | names)
+    bodies = json.dumps(rows).encode(), as_csv(list(rows[0]), rows, ",")
+    expected, got = (decode_bodies([body], JsonReader(columns)).batch for body in bodies)
+    np.testing.assert_array_equal(got.values, expected.values)
+    np.testing.assert_array_equal(
+        *(to_seconds(batch.meta["time"], columns.date_order) for batch in (got, expected))
+    )
+
+
+@pytest.mark.parametrize(
+    "above", ["Channels,a,b,c,d\nSerial,11,12,13,14\n\n{}", "Tags,a,b\n\n{}", "{}s,1,1,bar,C\n"]
+)
+def test_a_preamble_that_lists_the_sensors_and_a_row_of_units_are_no_records(above):
+    rows = "".join(f"2026-01-01 08:00:0{second},1.5,2,3,4\n" for second in range(6))
+    body = (above.format("time,a,b,c,d\n") + rows).encode()
+    batch = decode_bodies([body], JsonReader(Columns(sensors=tuple(ROW)))).batch
+    assert np.diff(to_seconds(batch.meta["time"])).tolist() == [1] * 5

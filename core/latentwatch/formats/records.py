@@ -32,7 +32,7 @@ class Layout:
         self.columns, found = columns, spellings(columns, keys)
         sensor_keys = [found[sensor] for sensor in columns.sensors]
         readings = set(chain.from_iterable(sensor_keys))
-        self.reading_keys = [key for key in keys if key in readings]
+        self.reading_keys = [key for key in dict.fromkeys(keys) if key in readings]
         self.absent = [sensor for sensor in columns.sensors if not found[sensor]]
         self.roles = {
             role: list({key: None for name in names for key in found[name] if key not in readings})
@@ -46,8 +46,8 @@ class Layout:
         places = {key: place for place, key in enumerate(self.reading_keys)}
         sources = [[places[key] for key in own] for own in sensor_keys]
         self._in_order = sources == [[place] for place in range(len(sources))]
-        self._first_sources = np.array([own[0] if own else -1 for own in sources], np.intp)
-        self._other_sources = [(to, x) for to, own in enumerate(sources) for x in own[1:]]
+        self._preferred_columns = np.array([own[0] if own else -1 for own in sources], np.intp)
+        self._fallback_columns = [(to, x) for to, own in enumerate(sources) for x in own[1:]]
 
     def batch(
         self,
@@ -90,8 +90,8 @@ class Layout:
             return readings
         if self.absent:  # their source is -1, the column that is added here
             readings = np.column_stack([readings, np.full(len(readings), np.nan)])
-        values = readings.take(self._first_sources, axis=1)
-        for sensor, source in self._other_sources:
+        values = readings.take(self._preferred_columns, axis=1)
+        for sensor, source in self._fallback_columns:
             np.copyto(values[:, sensor], readings[:, source], where=np.isnan(values[:, sensor]))
         return values
 

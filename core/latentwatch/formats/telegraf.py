@@ -32,7 +32,7 @@ def flatten(content: Any, columns: Columns) -> list[Any]:
             continue
         tags = item["tags"] if isinstance(item.get("tags"), dict) else {}
         folded = {fold(tag): value for tag, value in tags.items()}
-        asset = next((folded[tag] for tag in asset_tags if tag in folded), None)
+        asset = next((folded[tag] for tag in asset_tags if folded.get(tag, "") != ""), None)
         readings, series = _readings(item, sensors), repr((asset, item.get("timestamp")))
         record = open_records.get(series)
         if record is None or not record.keys().isdisjoint(readings):

@@ -37,16 +37,16 @@ def find_layout(head: str, sensors: Collection[str]) -> CsvLayout:
     first_lines = head.split("\n", PLAIN_ROWS)[:PLAIN_ROWS]
     if sensors and '"' not in head and set(sensors) <= set(first_lines[0].split(",")):
         head = "\n".join(first_lines)  # no number can hold a comma, so a few rows are enough
-    header: int | None
-    if known := _split_at_sensors(head, sensors):
-        separator, lines, rows, header = known
-        width = len(rows[header])
-        first = header + 1 + _first_data_row(rows[header + 1 :], width, below_header=True)
-    else:
-        separator, lines, rows = _best_split(head)
-        width = Counter(len(row) for row in rows if any(row)).most_common(1)[0][0]
-        first = _first_data_row(rows, width, below_header=False)
-        header = _header(rows[:first], width)
+    separator, lines, rows = _best_split(head)
+    width = Counter(len(row) for row in rows if any(row)).most_common(1)[0][0]
+    first = _first_data_row(rows, width)
+    header = _header(rows[:first], width)
+    # The shape of a few rows can mislead, so a model's sensors have the last word.
+    wanted = set(map(fold, sensors))
+    if wanted and (header is None or not _names_sensors(rows[header], wanted)):
+        separator, lines, rows, header = _split_at(head, wanted) or (separator, lines, rows, header)
+    if header is not None and _names_sensors(rows[header], wanted):
+        first = header + 1 + _count_unit_rows(rows[header + 1 :])
     data = [row for row in rows[first:] if any(row)]
     given = [] if header is None else rows[header]
     if given and sum(any(row[len(given) :]) for row in data) > len(data) / 2:
@@ -91,16 +91,33 @@ def _splits(head: str) -> Iterator[tuple[str, list[int], list[Row]]]:
         yield separator, lines, rows
 
 
-def _split_at_sensors(
-    head: str, sensors: Collection[str]
-) -> tuple[str, list[int], list[Row], int] | None:
-    """The split under which a row names at least half of the sensors. That row is the header."""
-    wanted = set(map(fold, sensors))
-    for separator, lines, rows in _splits(head) if sensors else ():
-        for place, row in enumerate(rows):
-            if len(row) > 1 and len(wanted.intersection(map(fold, row))) >= max(2, len(wanted) / 2):
-                return separator, lines, rows, place
+def _names_sensors(row: Row, wanted: set[str]) -> bool:
+    return len(wanted.intersection(map(fold, row))) >= max(2, len(wanted) / 2)
+
+
+def _split_at(head: str, wanted: set[str]) -> tuple[str, list[int], list[Row], int] | None:
+    """The first split under which a row names the sensors, with that row's place."""
+    for separator, lines, rows in _splits(head):
+        if found := [place for place, row in enumerate(rows) if _names_sensors(row, wanted)]:
+            return separator, lines, rows, rows.index(rows[found[-1]])  # a preamble may list them
     return None
+
+
+def _count_unit_rows(rows: Sequence[Row]) -> int:
+    """How many rows below a header hold units or descriptions, and are no records."""
+    last = next(filter(any, reversed(rows)), [])
+    time = next((place for place, cell in enumerate(last) if _kind(cell) == "time"), None)
+
+    def is_record(row: Row) -> bool:
+        kinds = list(map(_kind, row))
+        if time is not None and kinds[time : time + 1] == ["text"]:
+            return any(map(str.isdigit, row[time])) and "number" in kinds
+        numbers = {cell for cell, kind in zip(row, kinds, strict=True) if kind == "number"}
+        return "time" in kinds or bool(
+            numbers - {"1"} if "text" in kinds else numbers
+        )  # 1: no unit
+
+    return next((place for place, row in enumerate(rows) if is_record(row)), 0)
 
 
 def _best_split(head: str) -> tuple[str, list[int], list[Row]]:
@@ -112,8 +129,8 @@ def _best_split(head: str) -> tuple[str, list[int], list[Row]]:
             continue
         [(width, count)] = widths.most_common(1)
         splits.append((separator, lines, rows))
-        in_cells = next(len(row) for row in rows if any(row)) == 1 and _is_table(head, rows)
-        if width > 1 and count >= widths.total() / 2 and not in_cells:
+        is_only_text = next(len(row) for row in rows if any(row)) == 1 and _is_table(head, rows)
+        if width > 1 and count >= widths.total() / 2 and not is_only_text:
             return splits[-1]
     if not splits:
         raise LatentwatchError("it holds no rows")
@@ -132,7 +149,7 @@ def _kind(cell: str) -> str:
     return "time" if _TIME.match(cell) else "text" if parse_number(cell, ".") is None else "number"
 
 
-def _first_data_row(rows: Sequence[Row], width: int, below_header: bool) -> int:
+def _first_data_row(rows: Sequence[Row], width: int) -> int:
     """The first row that has times and numbers where the later rows have them."""
     later = [row for row in rows[len(rows) // 2 :] if any(row)][-20:] or rows
     usual = [Counter(map(_kind, _column(later, place))) for place in range(width)]
@@ -144,16 +161,13 @@ def _first_data_row(rows: Sequence[Row], width: int, below_header: bool) -> int:
     def is_data(row: Row) -> bool:
         kinds = [_kind(cell) for cell in row] + ["blank"] * width
         if times and kinds[times[0]] != "blank":
-            is_timed = kinds[times[0]] == "time" or (below_header and kinds[times[0]] == "number")
-            return is_timed and (below_header or len(row) > width / 2)
+            return kinds[times[0]] == "time" and len(row) > width / 2
         found = Counter(kinds[place] for place in numbers)
-        counts_up = [cell for cell in row if cell] == list(map(str, range(width - row.count(""))))
-        if below_header:
-            return kinds.count("number") > 1 and not (counts_up and len(rows) > 1)
-        return found["number"] > found["text"] and len(row) > width / 2 and not counts_up
+        numbers_columns = [cell for cell in row if cell] == list(
+            map(str, range(width - row.count("")))
+        )
+        return found["number"] > found["text"] and len(row) > width / 2 and not numbers_columns
 
-    if below_header:
-        return next((place for place, row in enumerate(rows) if is_data(row)), 0)
     filled = [place for place, row in enumerate(rows) if any(row)]
     for at, place in enumerate(filled):  # a title may look like data, but a header follows it
         following = [

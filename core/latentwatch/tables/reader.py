@@ -15,6 +15,7 @@ import polars as pl
 from latentwatch.columns import UNKNOWN, Columns, DateOrder
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.formats.names import fold, spellings
+from latentwatch.formats.records import layout_of
 from latentwatch.formats.series import starts_with_year
 from latentwatch.tables.files import files_at, parquet_pieces, text_of
 from latentwatch.tables.long import long_columns, pivot
@@ -126,7 +127,9 @@ class Reader:
         if first is None:
             return
         first, orders = self._renamed(first), dict[Dates, DateOrder]()
-        for dates in find_dates(first, self._times, self._names):
+        for dates in find_dates(
+            first, self._times, self._unread(first), self._columns.clock_column
+        ):
             order = dates.order(first, self._date_order, self.notices)
             if order is None:  # later dates may settle it
                 whole = pl.concat(self._renamed(x).select(dates.name) for x in raw(Notices()))
@@ -136,7 +139,7 @@ class Reader:
                 next(pieces)
             orders[dates] = order
             self.order_found = None if starts_with_year(first[dates.name]) else order
-            self.clock_column = dates.clock if dates.is_named else None
+            self.clock_column = dates.clock if dates.has_header_name else None
         cleaned = (self._cleaned(piece, orders) for piece in chain([first], pieces))
         long = long_columns(first, self._names)
         if long is None or long[1] in self._columns.sensors:
@@ -162,5 +165,16 @@ class Reader:
         """Give each column that the model reads the model's spelling."""
         if not self._columns.sensors:
             return piece
-        found = reversed(spellings(self._columns, piece.columns).items())  # the first claim wins
-        return piece.rename({keys[0]: name for name, keys in found if keys})
+        found = spellings(self._columns, piece.columns)
+        # If a column spells two names, it keeps its own, or else gets the earlier one.
+        return piece.rename(
+            {x[0]: name for name, x in reversed(found.items()) if x and x[0] not in found}
+        )
+
+    def _unread(self, piece: pl.DataFrame) -> list[str]:
+        """The columns in which no dates are looked for. A model ignores all but its own time."""
+        layout = layout_of(self._columns, piece.columns)
+        is_model = self._is_body or self._columns.time_column  # in training it has yet to be found
+        if not (is_model and layout.reading_keys):  # a long table has no sensor's column
+            return self._names
+        return [name for name in piece.columns if name not in layout.roles["time"]]

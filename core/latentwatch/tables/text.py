@@ -36,7 +36,7 @@ class _Unclosing(io.TextIOWrapper):
 def read_text(
     source: IO[bytes], columns: Columns, notices: Notices, is_body: bool = False
 ) -> Iterator[pl.DataFrame]:
-    """Whole numbers stay text unless they are sensors, and so do assets: 007 survives.
+    """Assets, ids, tags and whole numbers that are no sensors stay text, with leading zeros.
 
     A request's body is always delimited text, and its size is checked before it is parsed.
     """

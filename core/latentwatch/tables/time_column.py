@@ -30,7 +30,7 @@ class Dates:
     clock: str | None
 
     @property
-    def is_named(self) -> bool:
+    def has_header_name(self) -> bool:
         return not self.name.startswith("column_")
 
     def order(
@@ -61,14 +61,16 @@ class Dates:
 
     def read(self, piece: pl.DataFrame, order: DateOrder, notices: Notices) -> pl.DataFrame:
         text, name = piece[self.name].cast(pl.String), self.name
-        times = parse_dates(text + " " + piece[self.clock] if self.clock else text, order)
+        times = parse_dates(
+            text + " " + piece[self.clock].fill_null("") if self.clock else text, order
+        )
         if times.has_nulls():
             is_summary = (text.str.contains(_SUMMARY) | (text == name)).fill_null(False)
             notices.add("rows of totals or repeated headers", int(is_summary.sum()))
             notices.add_cells(name, text.filter(times.is_null() & ~is_summary).drop_nulls())
             piece, times = piece.filter(~is_summary), times.filter(~is_summary)
         if self.clock:
-            name, spare = (name, self.clock) if self.is_named else (self.clock, name)
+            name, spare = (name, self.clock) if self.has_header_name else (self.clock, name)
             piece = piece.drop(spare)
         return piece.with_columns(times.alias(name))
 
@@ -79,8 +81,13 @@ def time_column(table: pl.DataFrame) -> str | None:
     return next(iter([*_named(table), *dated, *(x.name for x in find_dates(table, (), ()))]), None)
 
 
-def find_dates(table: pl.DataFrame, given: Collection[str], others: Collection[str]) -> list[Dates]:
-    """The `given` columns that hold dates, or else the time column; none of the `others`."""
+def find_dates(
+    table: pl.DataFrame, given: Collection[str], others: Collection[str], clock: str | None = None
+) -> list[Dates]:
+    """The `given` columns that hold dates, or else the time column; none of the `others`.
+
+    `clock` is the column of the time of day, if a model knows it.
+    """
     text = {x.name: x.drop_nulls().to_list() for x in table.head(200) if x.dtype == pl.String}
     clocks = [name for name, cells in text.items() if _mostly(CLOCK, cells)]
     dated = [
@@ -98,7 +105,7 @@ def find_dates(table: pl.DataFrame, given: Collection[str], others: Collection[s
         fitting = (
             x
             for x in clocks
-            if x != name and (_CLOCK_NAME.fullmatch(x) or (repeats and [x] == after))
+            if x != name and (x == clock or _CLOCK_NAME.fullmatch(x) or (repeats and [x] == after))
         )
         return None if _mostly(_WITH_CLOCK, text[name]) else next(fitting, None)
 

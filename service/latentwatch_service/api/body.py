@@ -16,7 +16,8 @@ from latentwatch.limits import check_table_size
 ARROW = b"\xff\xff\xff\xff"  # the first bytes of an Arrow stream
 HEADER_LINES = 100  # that a CSV body may have beside its records
 
-is_json = re.compile(rb"(\xef\xbb\xbf)?\s*+([{\[]|$)").match
+# A CSV header may start with a unit, as in "[kW] Power".
+is_json = re.compile(rb"(\xef\xbb\xbf)?\s*+(\{|\[(?![^{\]\n]{1,20}\]\s*\w)|$)").match
 _is_utf16_json = re.compile(rb"(\xff\xfe|\xfe\xff)?[\0\s]*+(\[[\0\s]*+)?{").match
 
 
