@@ -1,6 +1,7 @@
 """`latentwatch serve`."""
 
 import logging
+import os
 from typing import Annotated
 
 from typer import Argument
@@ -46,6 +47,8 @@ def serve(
     ] = None,
 ) -> None:
     """Serve models: take records over HTTP and from Redis, and write events to Redis."""
+    # A replica uses one core. Numpy's extra threads would only spin, and slow it on a busy machine.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from latentwatch.local import data_folder
     from latentwatch_service.config import Config, name_models
     from latentwatch_service.main import serve
