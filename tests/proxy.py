@@ -1,4 +1,7 @@
-"""A loopback proxy in front of a test's own Redis, whose connections can be cut."""
+"""A loopback proxy in front of a test's own Redis, whose connections can be cut.
+
+A new `target` holds for new connections only, as when a DNS name or a virtual address moves.
+"""
 
 import contextlib
 import socket
@@ -50,7 +53,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(2**20):
-                if is_reply and self.swallow_replies and b"stored" in data:
+                if is_reply and self.swallow_replies and b'"stored"' in data:
                     self.swallow_replies = False
                     break
                 sink.sendall(data)

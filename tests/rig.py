@@ -1,13 +1,18 @@
 """Real processes for the tests and the benchmarks: Redis servers, services and commands."""
 
+import fcntl
 import json
 import os
+import random
 import re
+import resource
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
@@ -21,6 +26,37 @@ PUMPS = ROOT / "models" / "pumps.onnx"
 ADMIN_TOKEN = "admin-secret-4f1c"
 ADMIN = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
 COMMAND = [sys.executable, "-m", "latentwatch_cli"]
+
+# The shell becomes the command. When the pipe on stdin closes, which it does however the tests end,
+# a watcher kills the process group. SIGKILL, because a frozen process or a Redis on a full disk
+# outlasts SIGTERM. With SIGXFSZ ignored, a limit on file size acts as a full disk.
+_TIED = """trap '' XFSZ; exec 3<&0; ( (read -r _ <&3; kill -9 0) & ); exec "$@" 0</dev/null 3<&-"""
+_PORT_LOCKS = os.open(
+    Path(tempfile.gettempdir()) / f"latentwatch-ports-{os.getuid()}", os.O_CREAT | os.O_RDWR, 0o600
+)
+_ports = iter(random.SystemRandom().sample(range(10_000, 20_000), 10_000))
+
+
+def reserve_port():
+    """A free port that no other test process takes, even while its server is down."""
+    for port in _ports:
+        with suppress(OSError):
+            fcntl.lockf(_PORT_LOCKS, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+            socket.create_server(("127.0.0.1", port)).close()
+            return port
+    raise AssertionError("no port is free")
+
+
+def launch(command, **options):
+    """Start a process that cannot outlive this one. `end` it when done."""
+    tied = ["sh", "-c", _TIED, "sh", *command]
+    return subprocess.Popen(tied, stdin=subprocess.PIPE, start_new_session=True, **options)
+
+
+def end(process):
+    process.kill()
+    process.stdin.close()
+    process.wait()
 
 
 def wait_for(condition, seconds=30):
@@ -56,7 +92,7 @@ class RedisServer:
     def __init__(self, *settings, binary=None, port=None, url=None, prefix=()):
         self._folder = tempfile.TemporaryDirectory()
         self.home = Path(self._folder.name)
-        self.port = port or private_redis.free_port()
+        self.port = port or reserve_port()
         self.url = url or f"redis://127.0.0.1:{self.port}"
         base = ["bind 127.0.0.1", f"port {self.port}", "logfile redis.log"]
         (self.home / "redis.conf").write_text("\n".join([*base, *settings]))
@@ -64,22 +100,47 @@ class RedisServer:
         if any(setting.startswith("sentinel") for setting in settings):
             self._command.append("--sentinel")
         self.client = redis.Redis.from_url(self.url, protocol=2)
-        self.start()
+        self.process = None
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
 
     def start(self):
-        self.process = private_redis.launch(self._command, self.home)
-        wait_for(self.client.ping)
+        def answers():
+            assert self.process.poll() is None, (self.home / "redis.log").read_text()
+            return self.client.ping()
+
+        if self.process:
+            self.kill()
+        self.process = launch(self._command, cwd=self.home)
+        wait_for(answers)
 
     def kill(self):
-        self.process.kill()
-        private_redis.stop(self.process)
+        end(self.process)
+
+    def fill_disk(self, full=True):
+        """Make every write to a file fail, or work again."""
+        limit = 0 if full else resource.RLIM_INFINITY
+        resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+
+    def follows(self, primary):
+        """Whether this is a replica of `primary` that has caught up with it."""
+        ahead, own = primary.client.info("replication"), self.client.info("replication")
+        listed = [ahead[f"slave{number}"] for number in range(ahead["connected_slaves"])]
+        return (
+            any((x["port"], x["state"]) == (self.port, "online") for x in listed)
+            and own.get("master_link_status") == "up"
+            and own["master_repl_offset"] >= ahead["master_repl_offset"]
+        )
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.client.close()
-        if self.process.returncode is None:
+        if self.process:
             self.kill()
         self._folder.cleanup()
 
@@ -93,7 +154,7 @@ class Service:
         arguments = [f"{name}={model}", "--port", "0", "--device", "cpu", *map(str, options)]
         if redis:
             arguments += ["--redis", getattr(redis, "url", redis), "--admin-token", ADMIN_TOKEN]
-        self.process = subprocess.Popen(
+        self.process = launch(
             [*prefix, *COMMAND, "serve", *arguments], stderr=self._log, env=os.environ | (env or {})
         )
         self.http = self.client = None
@@ -149,11 +210,48 @@ class Service:
         return self
 
     def __exit__(self, *_):
-        if self.http:
-            self.http.close()
-            self.client.close()
-        self.stop(signal.SIGKILL)
-        self._log.close()
+        with ExitStack() as stack:
+            stack.callback(self._log.close)
+            stack.callback(end, self.process)  # even if closing the client raises
+            for client in filter(None, (self.http, self.client)):
+                stack.callback(client.close)
+
+
+class Sentinels(ExitStack):
+    """A primary, its replicas and their Sentinels. `quick` shortens Sentinel's timers."""
+
+    def __init__(self, *settings, replicas=1, sentinels=1, quick=True):
+        super().__init__()
+        with ExitStack() as stack:
+            settings = ["repl-diskless-sync-delay 0", *settings]
+            self.servers = [
+                stack.enter_context(RedisServer(*settings)) for _ in range(1 + replicas)
+            ]
+            self.primary = self.servers[0]
+            for replica in self.servers[1:]:
+                replica.client.replicaof("127.0.0.1", self.primary.port)
+                wait_for(lambda replica=replica: replica.follows(self.primary))
+            watch = f"sentinel monitor plant 127.0.0.1 {self.primary.port} {sentinels // 2 + 1}"
+            self.sentinels = [stack.enter_context(RedisServer(watch)) for _ in range(sentinels)]
+            for sentinel in self.sentinels if quick else ():
+                timers = ["info-period", 200, "ping-period", 100, "publish-period", 200]
+                sentinel.client.execute_command("SENTINEL", "DEBUG", *timers)
+            hosts = ",".join(f"127.0.0.1:{sentinel.port}" for sentinel in self.sentinels)
+            self.url = f"redis+sentinel://{hosts}/plant"
+            self.push(stack.pop_all())
+
+    def fail_over(self):
+        """A planned failover. Returns when the old primary has discarded what only it had."""
+        old, sentinel = self.primary, self.sentinels[-1].client
+
+        def promoted():
+            others = (server for server in self.servers if server is not old)
+            return next((x for x in others if x.client.info()["role"] == "master"), None)
+
+        wait_for(lambda: sentinel.execute_command("SENTINEL", "FAILOVER", "plant"), 60)
+        self.primary = new = wait_for(promoted)
+        living = [x for x in self.servers if x is not new and x.process.poll() is None]
+        wait_for(lambda: all(server.follows(new) for server in living), 60)
 
 
 def bodies(server, key):
