@@ -1,15 +1,17 @@
 """Every kind of Redis that is supported, as a real server on loopback."""
 
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import trustme
 
-from latentwatch_service.storage.private_redis import fetch_server, free_port
+from latentwatch import Client
+from latentwatch_service.storage.private_redis import fetch_server
 from tests.records import FAULTY, numbered
-from tests.rig import PUMPS, RedisServer, Service, run, wait_for
+from tests.rig import PUMPS, RedisServer, Service, reserve_port, run, wait_for
 
 
 def works(service, earlier=0):
@@ -46,7 +48,7 @@ def test_a_policy_that_could_evict_a_stream_is_refused():
 
 
 def test_tls_with_an_acl_user_that_may_touch_only_its_own_keys(tmp_path):
-    authority, port = trustme.CA(), free_port()
+    authority, port = trustme.CA(), reserve_port()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
         tmp_path / "own.pem"
@@ -64,24 +66,19 @@ def test_tls_with_an_acl_user_that_may_touch_only_its_own_keys(tmp_path):
         assert "certificate verify failed" in refusal(url.partition("?")[0])
 
 
-def in_step(primary, replica):
-    offsets = [server.client.info()["master_repl_offset"] for server in (primary, replica)]
-    return replica.client.info()["master_link_status"] == "up" and offsets[1] >= offsets[0]
-
-
 def test_sentinel_fails_over_and_nothing_that_was_replicated_is_lost():
     with ExitStack() as stack:
         primary = stack.enter_context(RedisServer("repl-diskless-sync-delay 0"))
         replica = stack.enter_context(RedisServer(f"replicaof 127.0.0.1 {primary.port}"))
-        wait_for(lambda: in_step(primary, replica))
+        wait_for(lambda: replica.follows(primary))
         watch = [f"sentinel monitor plant 127.0.0.1 {primary.port} 1"]
         watch += ["sentinel down-after-milliseconds plant 1000"]
         sentinel = stack.enter_context(RedisServer(*watch))
-        url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}/plant"
+        url = f"redis+sentinel://127.0.0.1:{reserve_port()},127.0.0.1:{sentinel.port}/plant"
         service = stack.enter_context(Service(url))
         service.client.set_threshold(0.75)
         works(service)
-        wait_for(lambda: sentinel.client.sentinel_slaves("plant") and in_step(primary, replica))
+        wait_for(lambda: sentinel.client.sentinel_slaves("plant") and replica.follows(primary))
         primary.kill()
         works(service, earlier=40)
         assert replica.client.info()["role"] == "master"
@@ -94,7 +91,7 @@ def test_a_cluster_spreads_detectors_and_fails_over():
     with ExitStack() as stack:
         nodes = [
             stack.enter_context(
-                RedisServer(*settings, f"cluster-port {free_port()}", binary=binary)
+                RedisServer(*settings, f"cluster-port {reserve_port()}", binary=binary)
             )
             for _ in range(6)
         ]
@@ -122,7 +119,16 @@ def test_a_cluster_spreads_detectors_and_fails_over():
             wait_for(lambda: holders("pumps", "slave")),
         )
         assert holders("belts", "master") != [primary]
-        wait_for(lambda: in_step(primary, replica))
-        primary.kill()
-        works(service, earlier=40)
-        assert replica.client.info()["role"] == "master"
+        wait_for(lambda: replica.follows(primary))
+        with Client(redis_url=url, detector="pumps") as direct, ThreadPoolExecutor(1) as thread:
+            planned = thread.submit(replica.client.execute_command, "CLUSTER", "FAILOVER")
+            sent = 40
+            while not (planned.done() and primary.follows(replica)):
+                for client in (direct, service.client):
+                    sent += client.send(FAULTY).accepted
+        assert service.drained()["anomalies"] == sent
+
+        wait_for(lambda: primary.follows(replica))
+        replica.kill()
+        works(service, earlier=sent)
+        assert primary.client.info()["role"] == "master"

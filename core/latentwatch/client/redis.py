@@ -12,9 +12,10 @@ from latentwatch.batch import Batch
 from latentwatch.client.retry import TransientError, retry
 from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
-from latentwatch.streams.append import MAX_BACKLOG, Idempotency, Receipt, append_call
+from latentwatch.streams.append import Idempotency, Receipt, append_call
 from latentwatch.streams.connect import REDIS_ERRORS, address, make_clients
 from latentwatch.streams.keys import Keys
+from latentwatch.streams.replication import Primary, check_primary, is_replicated, wait_for_replicas
 from latentwatch.streams.scripts import read_reply, source
 
 Result = TypeVar("Result")
@@ -53,7 +54,7 @@ class RedisTransport:
 
         def attempt() -> None:
             call = append_call(
-                batch, columns.sensors, self.keys, self._partitions, MAX_BACKLOG, idempotency
+                batch, columns.sensors, self.keys, self._partitions, None, idempotency
             )
             receipt = read_reply(self._append(*call), Receipt)
             if receipt.outcome == "repartitioned":
@@ -61,6 +62,16 @@ class RedisTransport:
                 attempt()
             elif receipt.outcome == "full":
                 raise TransientError(f"the backlog is full: {receipt.why_full}")
+            elif receipt.outcome == "unsettled":
+                self._reconnect()
+                reply = check_primary(self._redis, self.keys, reconnected=True)
+                if read_reply(reply, Primary).in_doubt:
+                    raise redis.RedisError("a replica has just left, and may be the new primary")
+                attempt()
+            elif receipt.replicas:
+                replies = wait_for_replicas(self._redis, self.keys, receipt.replicas)
+                if not is_replicated(replies, receipt.server):
+                    raise redis.RedisError("its replicas have not confirmed the records")
 
         self._retry(attempt)
 
@@ -100,9 +111,17 @@ class RedisTransport:
             try:
                 return step()
             except REDIS_ERRORS as error:
+                if isinstance(error, redis.ReadOnlyError):
+                    self._reconnect()
                 raise TransientError(self._error_message(error)) from None
 
         return retry(attempt, self._patience)
+
+    def _reconnect(self) -> None:
+        """Drop the pooled connections, because the address may now lead to another server."""
+        if pool := getattr(self._redis, "connection_pool", None):  # a Cluster redirects instead
+            pool.update_active_connections_for_reconnect()
+            pool.disconnect(inuse_connections=False)
 
     def _error_message(self, error: Exception) -> str:
         return f"cannot use Redis at {address(self._url)}: {error}"

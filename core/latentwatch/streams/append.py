@@ -21,8 +21,10 @@ class Idempotency(NamedTuple):
 
 
 class Receipt(msgspec.Struct):
-    outcome: Literal["stored", "conflict", "repartitioned", "full"]
+    outcome: Literal["stored", "conflict", "repartitioned", "full", "unsettled"]
     paused_by: str | None = None  # a consumer group that holds up scoring
+    server: str = ""  # these two are as in `replication.Primary`
+    replicas: int = 0
 
     @property
     def why_full(self) -> str:
@@ -36,10 +38,13 @@ def append_call(
     sensors: Sequence[str],
     keys: Keys,
     partitions: int,
-    max_backlog: int,
+    max_backlog: int | None,
     once: Idempotency | None,
 ) -> Call:
-    """The call of `lua/append.lua`, which answers with a `Receipt`."""
+    """The call of `lua/append.lua`, which answers with a `Receipt`.
+
+    With no `max_backlog`, the one that the service has left in Redis holds.
+    """
     parts = [
         (partition, part)
         for partition, share in _by_partition(batch, partitions).items()
@@ -51,6 +56,7 @@ def append_call(
         blobs={"blocks": [block.encode(part, sensors) for _, part in parts]},
         blocks=[{"partition": partition, "records": len(part)} for partition, part in parts],
         max_backlog=max_backlog,
+        default_max_backlog=MAX_BACKLOG,
         body_hash=once and once.body_hash,
         remember_seconds=REMEMBER_SECONDS,
     )

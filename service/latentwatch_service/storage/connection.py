@@ -27,6 +27,14 @@ async def connect(url: str) -> AsyncIterator[Redis]:
         yield clients[0]
 
 
+async def reconnect(client: Redis) -> None:
+    """Drop the pooled connections, because the address may now lead to another server."""
+    if pool := getattr(client, "connection_pool", None):  # a Cluster redirects instead
+        await pool.update_active_connections_for_reconnect()
+        async with pool._lock:  # or a command could take a connection that is about to close
+            await pool.disconnect(inuse_connections=False)
+
+
 def explain(error: Exception, url: str) -> LatentwatchError:
     if isinstance(error, AuthenticationError):
         remedy = "put the right user and password in the URL, as redis://USER:PASSWORD@HOST:PORT"
@@ -47,6 +55,7 @@ async def check_server(client: Redis) -> int:
             servers = [await client.info()]
     except RedisError as error:
         log.warning("Cannot read Redis's eviction policy (%s); it must be noeviction.", error)
+        log.warning("Without the right to INFO, a planned failover can lose accepted records.")
         return ASSUMED_MEMORY
     for info in servers:
         version, policy = str(info["redis_version"]), info.get("maxmemory_policy", "")
