@@ -9,6 +9,7 @@ from latentwatch.model.model import Model
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.config import Config
 from latentwatch_service.detector.detector import Detector
+from latentwatch_service.monitoring import redis_health
 from latentwatch_service.outputs.webhook import Webhook
 from latentwatch_service.storage import connection
 from latentwatch_service.storage.store import Store
@@ -24,6 +25,7 @@ OUTPUT_SHARE = 1 / 16  # of Redis's memory, for each of the four large output st
 async def running(
     config: Config, models: Mapping[str, Model], url: str, replica: str, webhook: Webhook | None
 ) -> AsyncIterator[dict[str, Supervisor]]:
+    redis_health.watch_disk(None if config.redis_url else config.data_dir)
     async with connection.connect(url) as redis:
         try:
             memory = await connection.check_server(redis)
@@ -36,6 +38,7 @@ async def running(
                 await detector.try_stored_shadow()
                 await prepare_repartition(detector, config.partitions)
                 await detector.register(config.partitions, config.replace_sensors)
+                await redis_health.check_redis(detector.store, detector.problems)
                 if webhook:
                     await webhook.register(detector)
         except REDIS_ERRORS as error:
