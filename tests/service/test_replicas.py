@@ -1,7 +1,7 @@
 import signal
 import zlib
 
-from benchmarks.faults import fault_run
+from benchmarks.faults.run import fault_run
 from tests.records import FAULTY, numbered
 from tests.rig import ADMIN, PUMPS, Service, run, wait_for
 
@@ -91,6 +91,6 @@ def test_detectors_in_one_service_keep_apart(redis, name):
 
 
 def test_nothing_is_lost_or_repeated_in_a_short_fault_run():
-    faults, events = fault_run(records=20_000, faults=12, seed=1)
-    assert len(faults) == 6
-    assert events > 100
+    faults, totals = fault_run(records=20_000, faults=12, seed=1)
+    assert len(faults) == 9
+    assert totals["incident entries"] > 20

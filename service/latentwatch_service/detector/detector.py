@@ -18,6 +18,7 @@ from latentwatch_service.monitoring.metrics import Metrics
 from latentwatch_service.monitoring.problems import Problems
 from latentwatch_service.monitoring.remedies import Kind
 from latentwatch_service.monitoring.summaries import MAX_PER_SECOND, ScoreSummary, read_summaries
+from latentwatch_service.storage.failover import replicated
 from latentwatch_service.storage.settings import Settings
 from latentwatch_service.storage.store import Store
 from latentwatch_service.threads import Threads
@@ -99,7 +100,7 @@ class Detector:
         self, revise: Callable[[Settings], Settings], by: str, upload: Model | None = None
     ) -> LoadedSettings:
         uploads = [upload] if upload else []
-        async with self._lock:
+        async with replicated(self.store), self._lock:
             while True:
                 await self._refresh()
                 old = self.active.settings

@@ -15,6 +15,7 @@ from latentwatch_service.api.routes.dependencies import NamedDetector, admin_rou
 from latentwatch_service.detector import dead_letters
 from latentwatch_service.storage import outputs
 from latentwatch_service.storage.control import ResetAsset
+from latentwatch_service.storage.failover import replicated
 from latentwatch_service.storage.settings import Settings
 
 log = logging.getLogger("latentwatch")
@@ -78,7 +79,8 @@ async def reset_asset(
 ) -> schemas.Queued:
     """Forget an asset's history and baseline, after an overhaul."""
     partition = partition_of(asset, detector.active.settings.partitions)
-    await detector.store.send(partition, ResetAsset(asset))
+    async with replicated(detector.store):
+        await detector.store.send(partition, ResetAsset(asset))
     log.info("%s: asset %r was reset", detector.name, asset)
     return schemas.Queued(asset=asset)
 

@@ -11,6 +11,7 @@ from fastapi.responses import PlainTextResponse
 
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.api import schemas
+from latentwatch_service.api.replies import json_response
 from latentwatch_service.api.routes.dependencies import (
     NamedDetector,
     api_router,
@@ -18,7 +19,7 @@ from latentwatch_service.api.routes.dependencies import (
     supervisors,
 )
 from latentwatch_service.monitoring import summaries
-from latentwatch_service.monitoring.redis_health import check_redis
+from latentwatch_service.monitoring.redis_health import check_redis, diagnose
 from latentwatch_service.monitoring.remedies import Kind
 from latentwatch_service.worker.supervisor import Supervisor
 from latentwatch_service.worker.watchdog import check_flow
@@ -29,8 +30,17 @@ router = api_router("monitoring")
 probes = APIRouter(tags=["monitoring"])
 
 
-@router.get("/status")
-async def read_status(detector: NamedDetector, request: Request) -> schemas.Status:
+@router.get("/status", response_model=schemas.Status)
+async def read_status(detector: NamedDetector, request: Request) -> schemas.Status | Response:
+    """If Redis cannot even be read, the 503 still lists the `problems`."""
+    try:
+        return await _status(detector, request)
+    except REDIS_ERRORS as error:
+        detector.problems.report(*(found := diagnose(error)))
+        return json_response({"detail": found[1], "problems": detector.problems.current()}, 503)
+
+
+async def _status(detector: NamedDetector, request: Request) -> schemas.Status:
     await detector.refresh()
     await check_flow(detector)
     await detector.problems.sync()
@@ -93,9 +103,10 @@ async def read_metrics(request: Request) -> Response:
 
 
 async def _update_gauges(supervisor: Supervisor) -> None:
-    detector, totals, drift = supervisor.detector, None, None
+    detector, totals, drift, is_up = supervisor.detector, None, None, False
     with suppress(*REDIS_ERRORS):
         async with asyncio.timeout(PROBE_SECONDS):
+            is_up = not await check_redis(detector.store, detector.problems)
             totals = await detector.store.totals(detector.active.settings.partitions)
             drift = summaries.drift(
                 await detector.summaries(summaries.DRIFT_SECONDS), detector.active.model
@@ -106,7 +117,7 @@ async def _update_gauges(supervisor: Supervisor) -> None:
     gauge("model_info", "The active model, and the device that runs it", 1, **about)
     gauge("threshold", "Records that score above this are flagged", detector.active.threshold)
     gauge("partitions_owned", "Partitions that this replica works on", len(supervisor.partitions))
-    gauge("redis_up", "Whether Redis answered", totals is not None)
+    gauge("redis_up", "Whether Redis can be written", is_up)
     listed = {problem.kind for problem in detector.problems.current()}
     for kind in Kind.__members__:
         gauge("problem", "Whether status lists a problem of this kind", kind in listed, kind=kind)
