@@ -11,8 +11,8 @@ import pytest
 from latentwatch import LatentwatchError
 from latentwatch.simulator import simulate
 from latentwatch_service.monitoring import summaries
-from tests.records import FAULTY, numbered
-from tests.rig import ADMIN_TOKEN, Service, run, wait_for
+from tests.records import FAULTY, HEALTHY, numbered
+from tests.rig import ADMIN_TOKEN, RedisServer, Service, run, wait_for
 
 CALM = simulate(400, pumps=1, seed=4).drop("time", "asset").to_dicts()
 
@@ -136,6 +136,16 @@ def test_an_asset_on_local_time_falls_silent_however_often_the_threshold_changes
             time.sleep(0.3)
         wait_for(lambda: service.client.set_threshold(1e3) and states(service))
         assert states(service) == [("silent", "opened")]
+
+
+def test_a_redis_that_is_only_nearly_full_hides_no_silence():
+    with RedisServer('save ""') as redis, Service(redis) as service:
+        redis.client.set("ballast", bytes(40 * 2**20))
+        redis.client.config_set("maxmemory", int(redis.client.info()["used_memory"] / 0.93))
+        service.client.set_rules(silent_seconds=1)
+        wait_for(lambda: "redis_full" in service.problems())
+        service.client.send(HEALTHY | {"time": time.time()})
+        assert wait_for(lambda: states(service)) == [("silent", "opened")]
 
 
 def test_an_outage_of_the_service_and_a_slow_replay_are_one_problem_each(redis, name):

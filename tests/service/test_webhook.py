@@ -313,3 +313,12 @@ def test_a_backlog_goes_in_order_over_a_kept_connection(stream, delivering):
         wait_for(lambda: stream.cursor == last, 120)
     assert receiver.taken == events
     assert len({call.port for call in receiver.calls}) < 50
+
+
+def test_an_entry_that_a_new_primary_wrote_behind_the_cursor_is_delivered(stream, delivering):
+    with Receiver(lambda _: 204) as receiver, delivering(receiver.url):
+        stream.add("of the old primary")
+        wait_for(lambda: receiver.taken)
+        stream.client.delete(stream.prefix + "incidents")
+        stream.add("of the new primary", days_old=10 / 86_400)
+        wait_for(lambda: receiver.taken[1:] == ["of the new primary"])

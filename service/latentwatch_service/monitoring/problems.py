@@ -56,10 +56,7 @@ class Problems:
         self._shared: dict[str, _Entry] = {}  # as last read from Redis
         self._logged: set[str] = set()
         self._lock = threading.Lock()
-
-    @property
-    def redis_is_failing(self) -> bool:
-        return any(Kind[entry.kind] in LOCAL for entry in list(self._conditions.values()))
+        self.redis_is_failing = False  # so that no record can be stored; not for a mere warning
 
     def report(self, kind: Kind, text: str, subject: object = "") -> None:
         """Raise a condition, or update its text."""

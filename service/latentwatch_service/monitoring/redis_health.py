@@ -39,7 +39,8 @@ def watch_disk(folder: Path | None) -> None:
 def diagnose(error: Exception) -> tuple[Kind, str]:
     """The kind of problem that one of `REDIS_ERRORS` shows, and a sentence that names the cause."""
     text = str(error).partition(" script: ")[0].rstrip(".")
-    if isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError):
+    was_demoted = text.startswith("UNBLOCKED") and "replica" in text  # during a blocking read
+    if isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError) or was_demoted:
         return Kind.redis_read_only, "Redis is a read-only replica, not the primary"
     if isinstance(error, exceptions.OutOfMemoryError):
         return Kind.redis_full, "Redis is full: it has reached its maxmemory"
@@ -73,6 +74,7 @@ async def check_redis(store: Store, problems: Problems) -> str | None:
             problems.report(kind, found[kind])
         else:
             problems.resolve(kind)
+    problems.redis_is_failing = cause is not None
     return cause
 
 

@@ -9,6 +9,8 @@ from typing import Any
 from latentwatch.streams.scripts import named_call
 from latentwatch_service.storage.store import Store
 
+FAILOVER_MS = 60_000  # the longest that two primaries are taken to overlap
+
 
 class Progress:
     """Changes are kept in memory until `save` succeeds, so delivery never waits for a write."""
@@ -35,8 +37,16 @@ class Progress:
         return sorted(entries, key=lambda entry: _order(entry[0]))
 
     async def read(self, count: int) -> list[tuple[str, bytes]]:
-        """The next entries of the stream. Each is returned once."""
-        page = await self._store.page(self._store.keys.incidents, self._last_read, count)
+        """The next entries of the stream. Each is returned once, except after a failover."""
+        redis, stream = self._store.redis, self._store.keys.incidents
+        page = await self._store.page(stream, self._last_read, count)
+        nearest: Any = await redis.xrevrange(stream, self._last_read, count=1)
+        if nearest and nearest[0][0].decode() != self._last_read:
+            # The new primary never had that entry, and may have written others with earlier ids.
+            since = max(_order(self._last_read)[0] - FAILOVER_MS, 0)
+            earlier: Any = await redis.xrevrange(stream, f"{since}-0", count=1)
+            self._last_read = earlier[0][0].decode() if earlier else "0-0"
+            return []
         if page:
             self._last_read = page[-1][0]
         return page

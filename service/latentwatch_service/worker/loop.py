@@ -7,7 +7,7 @@ import time
 
 from latentwatch.streams.connect import REDIS_ERRORS
 from latentwatch_service.detector.detector import Detector
-from latentwatch_service.monitoring.redis_health import diagnose
+from latentwatch_service.monitoring.redis_health import check_redis, diagnose
 from latentwatch_service.monitoring.remedies import Kind
 from latentwatch_service.storage.partition import Claim, Commit, Output, Partition, Span
 from latentwatch_service.storage.settings import Settings
@@ -54,8 +54,7 @@ class Worker:
                 if claim := await self._partition.claim():
                     await self._run(claim)
             except Exception as error:
-                # The watchdog reports a Redis that is away or cannot be written.
-                if not isinstance(error, REDIS_ERRORS) or diagnose(error)[0] is Kind.redis_refuses:
+                if not await self._is_redis_at_fault(error):
                     self._count_failure(error)
             await asyncio.sleep(PAUSE * 2 ** min(self._failures, 5))
 
@@ -108,10 +107,19 @@ class Worker:
                 return commit
             await asyncio.sleep(5 * PAUSE)
 
+    async def _is_redis_at_fault(self, error: Exception) -> bool:
+        """A refusal by a Redis that takes other writes is this worker's, such as a script error."""
+        if not isinstance(error, REDIS_ERRORS):
+            return False
+        store, problems = self._detector.store, self._detector.problems
+        return diagnose(error)[0] is not Kind.redis_refuses or bool(
+            await check_redis(store, problems)
+        )
+
     def _count_failure(self, error: Exception) -> None:
         self._failures += 1
         detector, number = self._detector, self._partition.number
-        log.exception("%s: the worker of partition %d failed, and restarts", detector.name, number)
+        log.error("%s: the worker of partition %d restarts", detector.name, number, exc_info=error)
         if not self.healthy:
             text = f"Partition {number} is not being scored: {type(error).__name__}: {error}"
             detector.problems.report(Kind.worker_failing, text, number)
