@@ -7,7 +7,8 @@ demo: .venv/.train
 	$(BIN)/latentwatch demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/python -m compileall -q core training service cli
+	$(BIN)/pytest --numprocesses 4 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

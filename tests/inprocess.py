@@ -23,8 +23,12 @@ def with_worker(redis, name, model, scene):
             finally:
                 await worker.stop()
 
+    return run_async(play())
+
+
+def run_async(coroutine):
     with ThreadPoolExecutor(1) as thread:  # the browser's driver may hold this thread's loop
-        return thread.submit(asyncio.run, play()).result()
+        return thread.submit(asyncio.run, coroutine).result()
 
 
 async def until(condition, seconds=30):

@@ -1,4 +1,3 @@
-import asyncio
 import json
 
 import pytest
@@ -6,6 +5,7 @@ import pytest
 from latentwatch import LatentwatchError
 from latentwatch_service.detector import trial
 from tests import graphs
+from tests.inprocess import run_async
 from tests.records import FAULTY
 from tests.rig import ADMIN, Service, wait_for
 
@@ -14,7 +14,7 @@ from tests.rig import ADMIN, Service, wait_for
 def test_a_model_that_computes_for_minutes_fails_its_trial(nodes, monkeypatch):
     monkeypatch.setattr(trial, "CPU_SECONDS", 0.7)
     with pytest.raises(LatentwatchError, match=r"trial batch in 0\.7 seconds"):
-        asyncio.run(trial.try_model(graphs.with_first_nodes(getattr(graphs, nodes))))
+        run_async(trial.try_model(graphs.with_first_nodes(getattr(graphs, nodes))))
 
 
 def test_an_upload_that_fails_its_trial_is_not_stored(service):

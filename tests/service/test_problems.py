@@ -140,7 +140,7 @@ def test_an_asset_on_local_time_falls_silent_however_often_the_threshold_changes
 
 def test_a_redis_that_is_only_nearly_full_hides_no_silence():
     with RedisServer('save ""') as redis, Service(redis) as service:
-        redis.client.set("ballast", bytes(40 * 2**20))
+        redis.client.setrange("ballast", 40 * 2**20, "x")
         redis.client.config_set("maxmemory", int(redis.client.info()["used_memory"] / 0.93))
         service.client.set_rules(silent_seconds=1)
         wait_for(lambda: "redis_full" in service.problems())

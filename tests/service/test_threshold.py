@@ -1,9 +1,9 @@
 import pytest
 
-from latentwatch.simulator import simulate
-from latentwatch_training import train
+from latentwatch import Model
 from tests.records import FAULTY, HEALTHY
 from tests.rig import ADMIN, Service, bodies, wait_for
+from tests.variants import variant
 
 PATH = "/v1/admin/threshold"
 
@@ -63,7 +63,7 @@ def test_the_admin_routes_need_their_token(service, model, headers):
 
 
 def test_a_number_belongs_to_its_model_and_a_rate_carries_over(redis, name, tmp_path):
-    other = train(simulate(300, seed=9), bottleneck=2, steps=100)
+    other = Model(variant(seed=1), "cpu")
     other.save(tmp_path / "other.onnx")
     with Service(redis, name=name) as first:
         first.client.set_threshold(false_alarm_rate=0.05)

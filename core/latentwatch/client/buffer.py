@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from latentwatch.client.chunking import JSON_RECORDS, records_per_chunk
+from latentwatch.client.chunking import JSON_RECORDS
 from latentwatch.client.retry import new_idempotency_key
 from latentwatch.errors import LatentwatchError
 
@@ -14,6 +14,7 @@ log = logging.getLogger("latentwatch")
 MAX_PENDING = 50_000  # records; past this, the caller waits
 
 Record = Mapping[str, Any]
+Send = Callable[[list[Record], str], tuple[int, Mapping[int, str]]]  # accepted, and rejected
 
 
 class SendBuffer:
@@ -23,7 +24,7 @@ class SendBuffer:
     request that failed may have been stored, so it is repeated whole, with its idempotency key.
     """
 
-    def __init__(self, send: Callable[[list[Record], str], Mapping[int, str]]) -> None:
+    def __init__(self, send: Send) -> None:
         self._send = send
         self._pending: list[Record] = []
         self._request: tuple[list[Record], str] | None = None  # the first pending records; a key
@@ -55,16 +56,13 @@ class SendBuffer:
             self._sending = True
             threading.Thread(target=self._drain).start()  # no daemon: an exit waits for it
 
-    def _next_request(self) -> tuple[list[Record], str]:
-        records = self._pending[:JSON_RECORDS]
-        return records[: records_per_chunk(records)], new_idempotency_key()
-
     def _drain(self) -> None:
         while True:
-            records, key = self._request = self._request or self._next_request()
+            self._request = self._request or (self._pending[:JSON_RECORDS], new_idempotency_key())
+            records, key = self._request
             try:
-                rejected = self._send(records, key)
-                self._request = None
+                accepted, rejected = self._send(records, key)
+                self._request, records = None, records[: accepted + len(rejected)]
                 for index, reason in rejected.items():
                     log.warning("A record was rejected (%s): %.200r", reason, records[index])
             except Exception as error:

@@ -76,7 +76,7 @@ class Client:
         self._request = self._transport.request
         self._detector, self._redis_url = detector, redis_url
         self._redis_transport: RedisTransport | None = None
-        self._buffer = SendBuffer(self._store_submitted)
+        self._buffer = SendBuffer(self._store_first)
         self._patience = patience
 
     def __enter__(self) -> Self:
@@ -212,9 +212,9 @@ class Client:
         query = {"model": self.models()[role] or ""}
         return self._request("POST", f"/v1/admin/models/{verb}", query=query)
 
-    def _store_submitted(self, records: list[Record], key: str) -> Mapping[int, str]:
-        [part] = chunks(records, self.columns, as_batches=bool(self._redis_url))
-        return self._store(part, key)[1]
+    def _store_first(self, records: list[Record], key: str) -> tuple[int, Mapping[int, str]]:
+        """Store as many of the records as fit one request."""
+        return self._store(next(chunks(records, self.columns, bool(self._redis_url))), key)[:2]
 
     def _store(self, part: Chunk, key: str) -> tuple[int, Mapping[int, str], Missing]:
         if isinstance(part, tuple) and self._redis_url:
