@@ -102,7 +102,7 @@ def test_dead_assets_give_way_to_new_ones_and_live_ones_make_a_problem(redis, na
         send("ddd", FAULTY)
         await until(lambda: ("d", "anomaly", "opened") in entries(detector))
         assert entries(detector)[3] == ("a", "silent", "closed")
-        assert "assets_evicted" in kinds(detector)
+        await until(lambda: "assets_evicted" in kinds(detector))
 
     async def after_a_restart(detector, worker):
         send("eee", FAULTY)
