@@ -8,7 +8,7 @@ demo: .venv/.train
 
 test: .venv/.dev
 	$(BIN)/python -m compileall -q core training service cli
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -17,6 +17,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Start the long files first, so that no process is left to finish one alone."""
+    long = ("tests/test_docs.py", "tests/training", "tests/cli", "tests/service")
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, long), True].index(True))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not shutil.which("nvidia-smi"):
         pytest.skip("no NVIDIA GPU")

@@ -11,6 +11,7 @@ from latentwatch.simulator import Fault, simulate
 from latentwatch_training import train
 from tests.records import FAULTY, HEALTHY, numbered
 from tests.rig import ADMIN, ADMIN_TOKEN, Service, bodies, run, wait_for
+from tests.variants import variant
 
 WORN = simulate(900, faults=[Fault("worn bearing", "pump-2", 300, 600)], seed=4)
 
@@ -112,8 +113,8 @@ def test_a_model_goes_from_shadow_to_active_and_back_on_every_replica(redis, nam
 def test_a_damaged_or_incompatible_upload_is_refused_and_the_active_model_stays(
     service, model, other
 ):
-    narrow = train(simulate(100).drop("flow"), bottleneck=2, steps=20)
-    for content, why in ((other.content[:-99], "damaged"), (narrow.content, "columns 'flow'")):
+    renamed = variant(sensors=tuple(name.replace("flow", "rate") for name in model.sensors))
+    for content, why in ((other.content[:-99], "damaged"), (renamed, "columns 'flow'")):
         with pytest.raises(LatentwatchError, match=why):
             service.client.upload(content)
     assert service.http.post("/v1/admin/models/promote", headers=ADMIN).status_code == 422

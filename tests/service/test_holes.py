@@ -18,6 +18,7 @@ from latentwatch_service.worker.recovery import restore
 from tests.proxy import Proxy
 from tests.records import FAULTY, HEALTHY, numbered
 from tests.rig import RedisServer, Service, bodies, wait_for
+from tests.variants import variant
 
 
 class Hand:
@@ -246,18 +247,16 @@ def test_the_client_retries_a_lost_reply_and_nothing_is_stored_twice(redis, name
 
 
 def test_dead_letters_can_be_sent_again_once_a_model_can_score_them(redis, name, tmp_path):
-    from latentwatch.simulator import simulate
-    from latentwatch_training import train
-
-    history = simulate(300).drop("temperature", "current", "pressure", "speed")
-    train(history, steps=100).save(tmp_path / "fewer.onnx")
+    sensors = ("a", "flow", "b", "c", "d", "vibration")
+    (tmp_path / "other.onnx").write_bytes(variant(sensors=sensors))
+    late = {"a": 2400, "flow": 50, "vibration": 9, "id": "late"}
     with Service(redis, name=name) as service:
-        redis.client.xadd(service.key("records"), {"flow": 50, "vibration": 9, "id": "late"})
+        redis.client.xadd(service.key("records"), late)
         redis.client.xadd(service.key("records"), {"body": "junk"})
         assert service.drained()["dead_letters"] == 2
         assert service.client.resend_dead_letters() == {"resent": 0, "kept": 2}
         service.stop(signal.SIGTERM)
-    with Service(redis, "--replace-sensors", name=name, model=tmp_path / "fewer.onnx") as service:
+    with Service(redis, "--replace-sensors", name=name, model=tmp_path / "other.onnx") as service:
         assert service.client.resend_dead_letters() == {"resent": 1, "kept": 1}
         service.drained()
         assert [event["id"] for event in service.client.events()] == ["late"]

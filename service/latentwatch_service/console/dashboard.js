@@ -129,7 +129,7 @@ async function refresh() {
   const most = [...live.assets.map(([asset, flags]) => [assetName(asset), flags]), ...live.tags];
   show("most", most, () =>
     [most.length ? table(["Asset or tag", "Flagged"], most.map(([name, flags]) => [name, count(flags)])) : note("None.")]);
-  showError(status.problems.map(({ message }) => message).join("\n"));
+  showError(status.problems.map(({ message }) => `• ${message}`).join("\n"));
 }
 
 async function keepRefreshing() {
