@@ -60,6 +60,28 @@ def test_an_unreadable_checkpoint_is_set_aside_and_its_incidents_do_not_stay_ope
         assert (closed["state"], closed["incident_id"]) == ("closed", opened["incident_id"])
 
 
+@pytest.mark.parametrize("rest", [1, 30], ids=["opening", "closing"])
+def test_an_incident_opens_and_closes_once_though_the_chunk_of_one_entry_is_lost(
+    redis, name, model, rest
+):
+    def scene_of(records):
+        async def scene(detector, worker):
+            with Client(redis_url=redis.url, detector=name) as client:
+                client.send(records)
+            await until(lambda: not redis.client.xlen(detector.store.keys.records(0)))
+            return detector.store.keys
+
+        return with_worker(redis, name, model, scene)
+
+    keys = scene_of([FAULTY] * (2 if rest == 1 else 3))
+    older = redis.client.lrange(keys.checkpoint(0), 0, -1)
+    scene_of([FAULTY] if rest == 1 else CALM)
+    redis.client.delete(keys.checkpoint(0))
+    redis.client.rpush(keys.checkpoint(0), *older, b"\xc1junk")
+    scene_of(CALM)
+    assert [entry["state"] for entry in bodies(redis, keys.incidents)] == ["opened", "closed"]
+
+
 def test_incidents_close_after_a_kill_between_two_changes_of_the_partitions(redis, name):
     with Service(redis, name=name) as service:
         service.client.send([FAULTY | {"asset": asset} for asset in FLEET] * 3)

@@ -129,13 +129,21 @@ def test_a_revision_does_not_repeat_after_a_failover(hands, redis):
     async def _(a, b):
         before = {key: redis.client.dump(key) for key in (a.keys.state, a.keys.records(0))}
         await a.detector.change(lambda settings: settings.with_threshold(1), "test")
+        await a.read()
         for key, content in before.items():
             redis.client.restore(key, 0, content, replace=True)
         await b.detector.change(lambda settings: settings.with_threshold(2), "test")
         redis.client.hdel(a.keys.state, "settings_entry:0")
-        await a.read()
-        assert a.pipeline.loaded.threshold == 1
         assert await a.commit() == "settings missed"
+
+
+def test_a_change_during_a_restore_does_not_reach_back_to_waiting_records(hands, model):
+    @hands
+    async def _(a, b):
+        claim = await a.partition.claim()
+        await a.detector.change(lambda settings: settings.with_threshold(1e9), "test")
+        step = await restore(a.detector, a.partition, claim, isolate=False)
+        assert step.pipeline.loaded.threshold == model.threshold
 
 
 def test_settings_reach_the_worker_in_order_with_the_records(redis, name):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from latentwatch import Client
 from latentwatch.formats import block, pairs
+from latentwatch.formats.json import JsonReader
 from latentwatch.incidents.tracker import Tracker
 from latentwatch.model.graph import Graph
 from latentwatch.simulator import Fault, simulate
@@ -16,6 +17,8 @@ from latentwatch_service.detector.detector import LoadedSettings
 from latentwatch_service.monitoring.metrics import Metrics
 from latentwatch_service.storage.settings import Settings
 from latentwatch_service.worker import checkpoint
+from latentwatch_service.worker.entries import decode_entries
+from latentwatch_service.worker.events import dead_letters
 from latentwatch_service.worker.pipeline import PartitionPipeline
 from latentwatch_service.worker.step import Step
 from tests.inprocess import kinds, until, with_worker
@@ -93,6 +96,15 @@ def test_an_error_of_the_commit_script_counts_as_a_failure(redis, name, model):
         assert "WRONGTYPE" in detector.problems.current()[0].message
 
     with_worker(redis, name, model, scene)
+
+
+def test_an_array_that_is_rejected_whole_is_kept_whole(model):
+    body = json.dumps([HEALTHY] * 50)
+    entries, failed = [(b"1-0", [b"body", body.encode()])], {b"1-0": "why"}
+    [letter] = dead_letters(
+        0, decode_entries(entries, JsonReader(model.manifest), failed), model.manifest
+    )
+    assert json.loads(letter)["original"] == body
 
 
 def test_odd_times_and_assets_stop_nothing_and_are_reported(service):

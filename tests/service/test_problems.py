@@ -148,7 +148,8 @@ def test_a_redis_that_is_only_nearly_full_hides_no_silence():
         assert wait_for(lambda: states(service)) == [("silent", "opened")]
 
 
-def test_an_outage_of_the_service_and_a_slow_replay_are_one_problem_each(redis, name):
+@pytest.mark.parametrize("partitions", [1, 2])
+def test_an_outage_of_the_service_and_a_slow_replay_are_one_problem_each(redis, name, partitions):
     def send_now(record):
         service.client.send([record | {"asset": x, "time": time.time()} for x in range(200)])
 
@@ -156,9 +157,10 @@ def test_an_outage_of_the_service_and_a_slow_replay_are_one_problem_each(redis, 
         service.client.set_rules(silent_seconds=4)
         for record in CALM[:3]:
             send_now(record)
-        service.stop(signal.SIGTERM)
-    time.sleep(4)
-    with Service(redis, name=name) as service:
+        service.drained()
+        service.stop(signal.SIGKILL)
+    time.sleep(5)  # which also ends its leases
+    with Service(redis, "--partitions", partitions, name=name) as service:
         send_now(CALM[3])
         service.client.set_rules(silent_seconds=None)
         service.client.send([x | {"time": 1.7e9 + 120 * row} for row, x in enumerate(CALM)])

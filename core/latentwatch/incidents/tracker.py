@@ -11,7 +11,7 @@ from latentwatch.batch import Floats
 from latentwatch.incidents.anomaly import track_anomalies
 from latentwatch.incidents.episodes import Episodes, SortedScores
 from latentwatch.incidents.sensor_faults import SensorFaults
-from latentwatch.incidents.silence import LAST_ARRIVAL, LAST_TIME, Interruptions, Silence
+from latentwatch.incidents.silence import IS_LIVE, LAST_ARRIVAL, LAST_TIME, Interruptions, Silence
 from latentwatch.incidents.types import Episode, Incident, Rules
 from latentwatch.model.attribution import Attribution
 from latentwatch.model.model import Model
@@ -63,6 +63,11 @@ class Tracker:
     def open_silent(self, now: float) -> list[Incident]:
         """Call it once every record that arrived before `now` has been through `update`."""
         return self.silence.open_overdue(self.episodes, now)
+
+    def count_watched(self) -> int:
+        """The live assets; or all, if there is no rule by which to tell them."""
+        live = self.history[IS_LIVE] & ~self.episodes.by_slot("silent")
+        return len(self.history) if self.silence.seconds == np.inf else int(live.sum())
 
     def dead_assets(self, now: float, at_least: float) -> list[str]:
         """The assets that are overdue and idle for `at_least` seconds, longest idle first."""

@@ -38,7 +38,7 @@ class Kind(Enum):
     assets_evicted = "If they are still in use, serve with more --partitions."
     feed_rate = "Send at the rate of the training data, or retrain at this rate."
     watching_interrupted = "Check that the senders have sent what they held back."
-    state_lost = "The assets in them start afresh, and their open incidents are closed."
+    state_lost = "Incidents whose state is gone are closed, and open again if the fault lasts."
     settings_restored = "Check Redis's persistence: records and history may be lost."
     redis_repaired = "If the disk had confirmed those writes, send the last records again."
     model_misfit = "Unless the whole plant is at fault, retrain with `latentwatch retrain`."

@@ -25,9 +25,11 @@ class Claim(msgspec.Struct):
     checkpoint_cursor: str
     saves: int  # checkpoints so far
     inherits: bool  # its assets are still in the checkpoints of earlier partitions
-    last_commit_ms: int  # 0 if there has been none
+    unsaved_entries: int  # between the two cursors
+    watched_ms: int  # when a running worker last committed; 0 if none has
     at_ms: int
     settings_ahead: bool  # a control message beyond the cursor brings the current settings
+    settings: str | None = None  # the current ones, as JSON
 
 
 class Span(NamedTuple):
@@ -43,6 +45,7 @@ class Span(NamedTuple):
 class Output:
     """All that one commit writes. With a checkpoint, the input is trimmed up to the cursor."""
 
+    is_watching: bool = True  # False if it only saves the state, for a worker that has stopped
     scored: int = 0
     events: Sequence[bytes] = ()
     dead_letters: Sequence[bytes] = ()
@@ -133,6 +136,7 @@ class Partition:
                 {"id": x.incident_id, "is_open": x.state != "closed", "peak": x.peak or 0}
                 for x in output.incidents
             ],
+            is_watching=output.is_watching,
             is_snapshot=output.is_snapshot,
             saves=self._saves,
             has_webhook=self._store.has_webhook,

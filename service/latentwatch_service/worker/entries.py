@@ -39,6 +39,11 @@ class EntryBatch:
         last = self.entries[-1][0].decode() if self.entries else after
         return Span(after, last, len(self.entries), self.extra_records)
 
+    def rows_from(self, first: int) -> int:
+        """How many rows the entry has that starts at this row."""
+        following = bisect_right(self.starts, first)
+        return (self.starts[following] if following < len(self.starts) else len(self.batch)) - first
+
     def origin(self, row: int) -> tuple[Entry, int]:
         """The entry that held a row, and the row's place in it."""
         entry = bisect_right(self.starts, row) - 1
@@ -110,8 +115,8 @@ def control_message(entry: Entry) -> control.Control | None:
     return None
 
 
-def originals(entry: Entry, columns: Columns) -> Callable[[int], str]:
-    """What was sent for each record of an entry: its part of an array or block, or the whole."""
+def originals(entry: Entry, rows: int, columns: Columns) -> Callable[[int], str]:
+    """What was sent for each of an entry's rows. One that was rejected whole has a single row."""
     fields = dict(zip(entry[1][::2], entry[1][1::2], strict=True))
     body = fields.get(b"body")
     if body is None:
@@ -120,11 +125,12 @@ def originals(entry: Entry, columns: Columns) -> Callable[[int], str]:
     with suppress(Exception):  # it may be a dead letter because it cannot be decoded
         if body.startswith(block.MAGIC):
             sensors, values, meta = block.unpack(body)
-            return lambda row: _as_json(
-                {role: column[row] for role, column in meta.items()}
-                | dict(zip(sensors, values[row].tolist(), strict=True))
-            )
-        if len(body) <= MAX_BODY_BYTES and len(items := parse_records(body, columns)) > 1:
+            if len(values) == rows:
+                return lambda row: _as_json(
+                    {role: column[row] for role, column in meta.items()}
+                    | dict(zip(sensors, values[row].tolist(), strict=True))
+                )
+        elif rows > 1 and len(items := parse_records(body, columns)) == rows:
             return lambda row: _as_json(items[row])
     return lambda _: _as_text(body[: 2**20])
 

@@ -69,8 +69,9 @@ def events(partition: int, entry_batch: EntryBatch, scores: Scores, model: Model
 
 def dead_letters(partition: int, entry_batch: EntryBatch, columns: Columns) -> list[bytes]:
     rejected, encoded = entry_batch.batch.rejected, []
-    for entry, rows in groupby(sorted(rejected), lambda row: entry_batch.origin(row)[0]):
-        original_of = originals(entry, columns)
+    for first, rows in groupby(sorted(rejected), lambda row: row - entry_batch.origin(row)[1]):
+        entry = entry_batch.origin(first)[0]
+        original_of = originals(entry, entry_batch.rows_from(first), columns)
         for row in rows:
             original = original_of(place := entry_batch.origin(row)[1])
             letter = DeadLetter(

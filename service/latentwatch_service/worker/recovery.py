@@ -15,6 +15,7 @@ from latentwatch_service.detector.detector import Detector
 from latentwatch_service.monitoring.remedies import Kind
 from latentwatch_service.storage import outputs
 from latentwatch_service.storage.partition import Claim, Output, Partition, Span
+from latentwatch_service.storage.settings import FORMAT, Settings
 from latentwatch_service.storage.store import LEASE_MS
 from latentwatch_service.worker import checkpoint
 from latentwatch_service.worker.checkpoint import Checkpointer
@@ -33,20 +34,26 @@ async def restore(detector: Detector, partition: Partition, claim: Claim, isolat
     pipeline, threads = checkpointer.pipeline, detector.worker_threads
     step = Step(checkpointer, partition.number, detector.metrics)
 
-    cursor = claim.checkpoint_cursor
+    cursor, replayed = claim.checkpoint_cursor, 0
     while entries := await partition.read_until(cursor, claim.cursor, REPLAY_ENTRIES):
         await pipeline.apply_control(entries, detector)
-        cursor = (await threads.run(step.replay, entries, isolate)).span(cursor).last
+        span = (await threads.run(step.replay, entries, isolate)).span(cursor)
+        cursor, replayed = span.last, replayed + span.entries
 
-    current, count = detector.active, detector.active.settings.partitions
+    # The settings as of the claim. Later changes come as control messages.
+    stored = Settings.decode(claim.settings.encode()) if claim.settings else None
+    current = await detector.load(stored) if stored and stored.format == FORMAT else detector.active
     if claim.inherits:
-        await threads.run(
-            pipeline.keep_assets, lambda x: partition_of(x, count) == partition.number
-        )
+        count, number = current.settings.partitions, partition.number
+        await threads.run(pipeline.keep_assets, lambda x: partition_of(x, count) == number)
     if not claim.settings_ahead:
         await threads.run(pipeline.configure, current)
-    if not is_whole:
-        step.pending_incidents = await _close_orphans(detector, partition, pipeline, claim)
+    if replayed < claim.unsaved_entries:
+        text = "scored entries were removed by someone else before a checkpoint covered them"
+        detector.problems.count(Kind.state_lost, claim.unsaved_entries - replayed, text, "replay")
+    if not is_whole or replayed < claim.unsaved_entries:
+        step.pending_incidents = await _reconcile(detector, partition, pipeline, claim)
+        checkpointer.saved_models = None
     return step
 
 
@@ -55,7 +62,7 @@ async def save_and_release(detector: Detector, partition: Partition) -> bool:
     claim = await partition.claim()
     if claim and (claim.inherits or not claim.saves or claim.checkpoint_cursor != claim.cursor):
         step = await restore(detector, partition, claim, isolate=False)
-        output = Output(incidents=step.pending_incidents)
+        output = Output(is_watching=False, incidents=step.pending_incidents)
         await detector.worker_threads.run(step.checkpointer.save, output)
         settings = step.pipeline.loaded.settings
         await partition.commit(Span(claim.cursor, claim.cursor), output, settings)
@@ -83,7 +90,7 @@ async def prepare_repartition(detector: Detector, partitions: int | None) -> Non
 async def _load(
     detector: Detector, partition: Partition, claim: Claim
 ) -> tuple[Checkpointer, bool]:
-    """Also returns whether every chunk could be read."""
+    """Also returns whether the checkpoint was whole."""
     loaded, models = detector.active, None
     for newest in await partition.read_chunks(claim, -1, 1):
         with suppress(ValueError):
@@ -107,28 +114,32 @@ async def _load(
         await partition.set_aside(content)
     text = f"unreadable checkpoint(s) were set aside in {detector.store.keys.unreadable}"
     detector.problems.count(Kind.state_lost, len(unreadable), text)
-    checkpointer.saved_models = None if claim.inherits or unreadable else models
-    return checkpointer, not unreadable
+    is_missing = bool(claim.saves) and not start
+    detector.problems.count(Kind.state_lost, is_missing, "checkpoint(s) had been deleted", "gone")
+    checkpointer.saved_models = None if claim.inherits else models
+    return checkpointer, not (unreadable or is_missing)
 
 
-async def _close_orphans(
+async def _reconcile(
     detector: Detector, partition: Partition, pipeline: PartitionPipeline, claim: Claim
 ) -> list[Incident]:
-    """Close the open incidents whose state was lost, because nothing else would."""
-    episodes = pipeline.tracker.episodes.by_asset
-    known = {episode.id for own in episodes.values() for episode in own.values()}
-    closed, offset, partitions = [], 0, pipeline.loaded.settings.partitions
+    """After a loss of state, make the episodes agree with the open incidents in Redis.
+
+    Returns closing entries for the incidents that have no episode, which nothing else would close.
+    """
+    episodes, partitions = pipeline.tracker.episodes, pipeline.loaded.settings.partitions
+    unmatched = {x.id: (asset, x) for asset, own in episodes.by_asset.items() for x in own.values()}
+    closed, offset = [], 0
     while page := await outputs.open_incidents(detector.store, offset, INCIDENTS_AT_ONCE):
         offset += INCIDENTS_AT_ONCE
-        for fields in map(msgspec.json.decode, page):
-            entry = Incident(**fields)
-            [asset] = asset_names([entry.asset], 1)
-            if (
-                entry.incident_id not in known
-                and partition_of(asset, partitions) == partition.number
-            ):
-                number = int(entry.event_id.rpartition("-")[2]) + 1
-                entry.state, entry.event_id = "closed", f"{entry.incident_id}-{number}"
+        for entry in (Incident(**fields) for fields in map(msgspec.json.decode, page)):
+            written = int(entry.event_id.rpartition("-")[2])
+            if entry.incident_id in unmatched:
+                unmatched.pop(entry.incident_id)[1].entries = written
+            elif partition_of(asset_names([entry.asset], 1)[0], partitions) == partition.number:
+                entry.state, entry.event_id = "closed", f"{entry.incident_id}-{written + 1}"
                 entry.time = format_time(claim.at_ms / 1000)
                 closed.append(entry)
+    for asset, episode in unmatched.values():
+        episodes.remove(asset, episode)
     return closed

@@ -17,7 +17,7 @@ class Uptime:
 
     def __init__(self, claim: Claim, problems: Problems) -> None:
         self._problems = problems
-        self._watched_until = (claim.last_commit_ms or claim.at_ms) / 1000
+        self._watched_until = (claim.watched_ms or claim.at_ms) / 1000
         self.set_clock(claim.at_ms)
 
     def set_clock(self, at_ms: int) -> None:
@@ -35,4 +35,4 @@ class Uptime:
         elif now - start > min(max(tracker.silence.seconds / 2, MIN_SECONDS), MAX_SECONDS):
             step.add_interruption(start, now)
             text = f"asset(s) were not watched from {format_time(start)} to {format_time(now)}"
-            self._problems.count(Kind.watching_interrupted, len(tracker.history), text)
+            self._problems.count(Kind.watching_interrupted, tracker.count_watched(), text)

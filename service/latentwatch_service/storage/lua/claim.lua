@@ -10,7 +10,9 @@ return reply {
   checkpoint_cursor = field('saved:' .. arg.partition) or '0-0',
   saves = number('saves:' .. arg.partition),
   inherits = redis.call('EXISTS', key.checkpoint) < redis.call('EXISTS', key.inherited),
-  last_commit_ms = number('committed:' .. arg.partition),
+  unsaved_entries = number('kept:' .. arg.partition),
+  watched_ms = number('watched:' .. arg.partition),
+  settings = field('settings'),
   at_ms = now_ms(),
   settings_ahead = settings_ahead(key.records, arg.partition, cursor),
 }

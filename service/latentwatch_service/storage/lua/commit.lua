@@ -186,5 +186,5 @@ if field('paused_partition') == tostring(partition) then
   redis.call('HDEL', key.state, 'paused_by', 'paused_partition')
 end
 if number('kept:' .. partition) == 0 then result.lost = count_lost() end
-redis.call('HSET', key.state, 'committed:' .. partition, now_ms())
+if arg.is_watching then redis.call('HSET', key.state, 'watched:' .. partition, now_ms()) end
 return finish('committed')

@@ -21,6 +21,10 @@ else -- Each new partition picks its assets from the old checkpoints. The last t
     while redis.call('LMOVE', checkpoint, key.inherited, 'LEFT', 'RIGHT') do end
   end
   redis.call('HSET', key.state, 'heirs', new.partitions)
+  redis.call('HDEL', key.state, 'paused_by', 'paused_partition')
+  local watched = 0
+  for old = 0, #key.streams - 1 do watched = math.max(watched, number('watched:' .. old)) end
+  for partition = 0, new.partitions - 1 do redis.call('HSET', key.state, 'watched:' .. partition, watched) end
 end
 
 for place, id in ipairs(arg.model_ids) do redis.call('HSET', key.models, id, blobs.models[place]) end

@@ -8,6 +8,8 @@ local heirs = 0
 for place, checkpoint in ipairs(key.checkpoints) do
   local own = redis.call('HGET', by_partition, place - 1)
   if own then redis.call('RPUSH', checkpoint, own) else heirs = heirs + 1 end
+  local last_arrival = (field('cursor:' .. place - 1) or '0'):match('%d+')
+  redis.call('HSET', key.state, 'watched:' .. place - 1, last_arrival)
 end
 if heirs > 0 then
   for _, chunk in ipairs(redis.call('HVALS', from_older_partitions)) do
