@@ -45,7 +45,7 @@ def ours(train_once, without, table):
     if without:  # a weight of zero would switch history off, so it is made negligible
         model, blend = copy.copy(model), model.manifest.blend
         blend = replace(blend, **{without: 1e-12 * getattr(blend, without)})
-        model.scorer = Scorer(model.graph, replace(model.manifest, blend=blend), model.id)
+        model.scorer = Scorer(model.graph, replace(model.manifest, blend=blend), f"{model.id}:")
     return lambda rows: ((scores := model.score(rows)).score, scores.is_anomaly)
 
 
