@@ -1,15 +1,12 @@
 """The command line's entry point."""
 
-import ctypes
-import platform
 import sys
 
 import typer
 
 from latentwatch.errors import LatentwatchError
 from latentwatch_cli import demo, inspection, models, remote, score, serve, tables, train
-
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+from latentwatch_cli.allocator import keep_freed_memory
 
 app = typer.Typer(
     help="Real-time anomaly scoring for sensor data. Start with `latentwatch demo`.",
@@ -41,17 +38,9 @@ for command in (
 
 
 def main() -> None:
-    _keep_freed_memory()
+    keep_freed_memory()
     try:
         app()
     except LatentwatchError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
-
-
-def _keep_freed_memory() -> None:
-    """Make glibc keep freed memory, which avoids page faults on every batch."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 24 * 2**20)
-        libc.mallopt(M_TRIM_THRESHOLD, 48 * 2**20)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument
 
+from latentwatch_cli.allocator import share_memory_between_threads
 from latentwatch_cli.options import AdminToken, ApiToken, DataDir, Device, Port, setting
 
 
@@ -49,6 +50,7 @@ def serve(
     """Serve models: take records over HTTP and from Redis, and write events to Redis."""
     # A replica uses one core. Numpy's extra threads would only spin, and slow it on a busy machine.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    share_memory_between_threads()
     from latentwatch.local import data_folder
     from latentwatch_service.config import Config, name_models
     from latentwatch_service.main import serve

@@ -1,7 +1,7 @@
 """Run CPU-bound work so that it cannot hold up the event loop for long."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import ParamSpec, TypeVar
@@ -22,6 +22,12 @@ class Threads:
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(THREADS)
         self._long_jobs = 0
+
+    def start(
+        self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Awaitable[Result]:
+        """Like `run`, but the loop goes on at once, for a caller that has I/O to overlap."""
+        return asyncio.wrap_future(self._pool.submit(job, *args, **kwargs))
 
     async def run(
         self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs

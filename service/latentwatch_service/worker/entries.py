@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
@@ -100,7 +101,9 @@ def decode_entries(
 
 def arrivals_of(entries: Sequence[Entry]) -> Floats:
     """An entry's id starts with the millisecond of its arrival."""
-    return np.array([int(entry_id.partition(b"-")[0]) / 1000 for entry_id, _ in entries], float)
+    ids = b"-".join(map(itemgetter(0), entries))
+    arrivals: Floats = np.fromiter(map(float, ids.split(b"-")[::2]), float, len(entries)) / 1000
+    return arrivals
 
 
 def control_message(entry: Entry) -> control.Control | None:

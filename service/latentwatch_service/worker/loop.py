@@ -60,7 +60,7 @@ class Worker:
 
     async def _run(self, claim: Claim) -> None:
         """Score batch after batch, until a commit is refused."""
-        detector, cursor = self._detector, claim.cursor
+        detector, cursor, threads = self._detector, claim.cursor, self._detector.worker_threads
         uptime = Uptime(claim, detector.problems)
         step = await recovery.restore(detector, self._partition, claim, bool(self._failures))
         with contextlib.closing(Prefetcher(self._partition, cursor)) as prefetcher:
@@ -71,8 +71,9 @@ class Worker:
                 uptime.check(step)
                 await step.pipeline.apply_control(entries, detector)
                 isolate = bool(self._failures) or time.monotonic() < self._isolate_until
-                done = await detector.worker_threads.run(step.run, entries, now, isolate)
-                await prefetcher.advance(done.entry_batch)
+                run = threads.start if prefetcher.is_reading else threads.run
+                done = await run(step.run, entries, now, isolate)
+                prefetcher.advance(done.entry_batch)
                 span, settings = done.entry_batch.span(cursor), step.pipeline.loaded.settings
                 commit = await self._commit(span, done.output, settings)
                 if commit.outcome != "committed":

@@ -17,32 +17,28 @@ class Prefetcher:
 
     async def entries(self) -> list[Entry]:
         """The entries that follow the last batch. Empty if none comes within a second."""
-        if not self._queue:
-            await self._finish_reading()
+        if self._reading and len(self._queue) < self._count:
+            reading, self._reading = self._reading, None
+            await reading
         if not self._queue:
             await self._read(wait=True)
-        return self._queue
+        if self._is_behind and not self._reading:
+            self._reading = asyncio.create_task(self._read(wait=False))
+        return self._queue[: self._count]
 
-    async def advance(self, done: EntryBatch) -> None:
-        """Drop the entries that are done, and start a read that overlaps the commit."""
+    @property
+    def is_reading(self) -> bool:
+        return self._reading is not None
+
+    def advance(self, done: EntryBatch) -> None:
         del self._queue[: len(done.entries)]
         # XREAD limits only the number of entries, so estimate how many fill a batch.
         filled = max(done.size / BATCH_BYTES, len(done.batch) / BATCH_RECORDS, 1 / 8)
         self._count = max(MIN_ENTRIES, min(MAX_ENTRIES, int(len(done.entries) / filled)))
-        await self._finish_reading()
-        if self._is_behind and not self._queue:
-            await self._read(wait=False)
-        if self._is_behind and len(self._queue) <= self._count:
-            self._reading = asyncio.create_task(self._read(wait=False))
 
     def close(self) -> None:
         if self._reading and not self._reading.cancel():
             self._reading.exception()  # or asyncio would log that nobody looked at it
-
-    async def _finish_reading(self) -> None:
-        reading, self._reading = self._reading, None
-        if reading:
-            await reading
 
     async def _read(self, wait: bool) -> None:
         count = self._count
