@@ -5,8 +5,8 @@ import sys
 import typer
 
 from latentwatch.errors import LatentwatchError
-from latentwatch_cli import demo, inspection, models, remote, score, serve, tables, train
 from latentwatch_cli.allocator import keep_freed_memory
+from latentwatch_cli.commands import demo, inspection, models, remote, score, serve, tables, train
 
 app = typer.Typer(
     help="Real-time anomaly scoring for sensor data. Start with `latentwatch demo`.",

@@ -53,7 +53,7 @@ def retrain(
     device: Device = "auto",
 ) -> None:
     """Train on the service's recent records, as its model was trained, and put that in shadow."""
-    from latentwatch_cli.train import check_model_path, train_and_report
+    from latentwatch_cli.commands.train import check_model_path, train_and_report
 
     if output:
         check_model_path(output)
