@@ -62,7 +62,7 @@ def test_every_kind_of_problem_raises_one_alert(tmp_path):
 
 
 @needs_prometheus
-def test_prometheus_scrapes_every_metric_that_the_deployment_files_use(service, tmp_path):
+def test_prometheus_scrapes_every_metric_that_the_deployment_files_use(service, redis, tmp_path):
     job = {
         "job_name": "latentwatch",
         "static_configs": [{"targets": [f"127.0.0.1:{service.port}"]}],
@@ -71,6 +71,7 @@ def test_prometheus_scrapes_every_metric_that_the_deployment_files_use(service, 
     (tmp_path / "prometheus.yml").write_text(yaml.dump(settings))
     files = [path for path in (ROOT / "deploy").rglob("*") if path.is_file()]
     used = {name for path in files for name in re.findall(r"latentwatch_\w+", path.read_text())}
+    redis.client.delete(service.key("pulse"))  # other tests' records would dilute the drift
     service.client.send([FAULTY] * 2000)
     wait_for(lambda: (service.status()["drift"] or {}).get("sensors"))
     address = f"127.0.0.1:{private_redis.free_port()}"

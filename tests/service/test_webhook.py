@@ -1,4 +1,3 @@
-import asyncio
 import json
 import signal
 import threading
@@ -16,6 +15,7 @@ from latentwatch_service.outputs import delivery, webhook
 from latentwatch_service.storage import connection, private_redis
 from latentwatch_service.storage.deliveries import Progress
 from latentwatch_service.storage.store import Store
+from tests.inprocess import run_async
 from tests.receiver import Receiver
 from tests.rig import RedisServer, Service, wait_for
 
@@ -302,7 +302,7 @@ def test_a_replica_that_is_behind_does_not_move_the_cursor_back(redis, name, str
             await behind.save()
             await behind.register()
 
-    asyncio.run(overlap())
+    run_async(overlap())
     assert (stream.cursor, stream.set_aside) == (b"10-0", 0)
 
 
