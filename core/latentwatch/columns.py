@@ -13,6 +13,7 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
     time_column: str | None = None
     clock_column: str | None = None  # the time of day, if the time column holds only the date
     date_order: DateOrder | None = None  # None if dates start with a four-digit year
+    time_zone: str | None = None  # of times with no offset. None is UTC.
     tag_columns: tuple[str, ...] = ()
     missing_values: tuple[float, ...] = ()  # numbers that stand for no reading
 

@@ -14,13 +14,13 @@ import polars as pl
 from latentwatch.batch import Floats, Scalar
 from latentwatch.columns import DateOrder
 from latentwatch.formats import timestamps
+from latentwatch.formats.local_time import Times, from_wall_clock
 from latentwatch.formats.numbers import parse_number, proven_mark
 
 CLEAR_LEAD = 3  # one order of day and month must make time run this much more steadily
 
 _PER_SECOND = {"days": 1 / 86_400, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ])\d\d:\d\d:\d\d(\.\d+)?")
-_HAS_OFFSET = rf"(?i)\d[t_ ]+\d\d?[:.]?\d\d[\d:.,]* ?([ap]m)? ?{timestamps.OFFSET}\s*$"
 
 
 def as_text(column: pl.Series) -> pl.Series:
@@ -65,6 +65,26 @@ def as_numbers(column: pl.Series, decimal_mark: str | None = None) -> tuple[pl.S
     return values.fill_null(np.nan), values.is_null() & text.is_not_null()
 
 
+def read_times(column: pl.Series, usual: DateOrder | None, zone: str | None) -> Times:
+    """Like `as_seconds`, but local times follow the zone."""
+    if not zone:
+        return Times(as_seconds(column, usual))
+    times = as_times(column, usual, keep_local=True)
+    if times is not None and times.dtype != pl.String:
+        return from_wall_clock(as_seconds(times), has_local_times(times), zone)
+    text = as_text(column)
+    return timestamps.to_times(text.to_list(), infer_order(text).order or usual, zone)
+
+
+def has_local_times(column: pl.Series) -> bool:
+    """Whether any cell is a date with no offset."""
+    if column.dtype.is_temporal() or column.dtype.is_numeric():
+        return column.dtype in (pl.Date, pl.Datetime) and not getattr(column.dtype, "time_zone", 0)
+    text = as_text(column)
+    cells = text.filter(text.cast(pl.Float64, strict=False).is_null())
+    return any(timestamps.to_wall_clock(x.to_list(), None)[1].any() for x in (cells[:1], cells))
+
+
 def as_seconds(column: pl.Series, usual: DateOrder | None = None) -> Floats:
     """A column of times as seconds. `usual` settles dates that the column leaves ambiguous."""
     times = as_times(column, usual)
@@ -77,7 +97,9 @@ def as_seconds(column: pl.Series, usual: DateOrder | None = None) -> Floats:
     return np.where(np.abs(seconds) < timestamps.LAST_UNIX_TIME, seconds, np.nan)
 
 
-def as_times(column: pl.Series, usual: DateOrder | None = None) -> pl.Series | None:
+def as_times(
+    column: pl.Series, usual: DateOrder | None = None, keep_local: bool = False
+) -> pl.Series | None:
     """A column of times as datetimes or numbers. None unless every cell can be read for certain."""
     if column.dtype.is_temporal() or column.dtype.is_numeric():
         return column
@@ -86,21 +108,30 @@ def as_times(column: pl.Series, usual: DateOrder | None = None) -> pl.Series | N
     text = column.str.strip_chars().replace("", None)
     times = text.cast(pl.Float64, strict=False)
     if times.null_count() > text.null_count():
-        times = parse_dates(text, infer_order(text).order or usual)
+        times = parse_dates(text, infer_order(text).order or usual, keep_local)
     return times if times.null_count() == text.null_count() < len(text) else None
 
 
-def parse_dates(text: pl.Series, order: DateOrder | None) -> pl.Series:
-    """Datetimes, with null where a cell is no date. If any has an offset, all are given in UTC."""
+def parse_dates(text: pl.Series, order: DateOrder | None, keep_local: bool = False) -> pl.Series:
+    """Datetimes, with null where a cell is no date. Unless all are local, they are given in UTC.
+
+    With `keep_local`, a mix of local times and others is given as ISO 8601 text.
+    """
     if iso := _ISO.fullmatch(str(text.first(ignore_nulls=True))):
         form = f"%Y-%m-%d{iso[1]}%H:%M:%S{'%.f' * bool(iso[2])}"
         times = text.str.to_datetime(form, time_unit="us", strict=False, cache=False)
         if times.null_count() == text.null_count():
             return times
-    seconds = pl.Series(text.name, timestamps.to_seconds(text.to_list(), order))
+    wall, is_local = timestamps.to_wall_clock(text.to_list(), order)
+    seconds = pl.Series(text.name, wall)
     counts_cycles = text.cast(pl.Float64, strict=False) < timestamps.FIRST_UNIX_TIME
     times = from_seconds(seconds.set(counts_cycles.fill_null(False), None))
-    return times if text.str.contains(_HAS_OFFSET).any() else times.dt.replace_time_zone(None)
+    if times.filter(~is_local).is_null().all():
+        return times.dt.replace_time_zone(None)
+    if keep_local and is_local.any():
+        plain = times.dt.to_string("%FT%T%.f")
+        return plain.zip_with(pl.Series(is_local), plain + "Z")
+    return times
 
 
 def from_seconds(seconds: pl.Series) -> pl.Series:

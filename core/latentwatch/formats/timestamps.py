@@ -1,6 +1,7 @@
 """The rule for times. A time is seconds since 1970, or NaN if it cannot be read for certain.
 
-A time with no offset is taken as UTC. Day and month are never guessed.
+A time with no offset is local: it follows the time zone if there is one, and else UTC.
+Day and month are never guessed.
 """
 
 import math
@@ -9,12 +10,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from functools import lru_cache
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from latentwatch.batch import Floats, Scalar
+from latentwatch.batch import Floats, Ints, Mask, Scalar
 from latentwatch.columns import DateOrder
+from latentwatch.formats.local_time import Times, from_wall_clock
 from latentwatch.formats.numbers import read_number
+from latentwatch.runs import by_slot
 
 FIRST_UNIX_TIME = 1e8  # smaller times count cycles or steps, not seconds since 1970
 LAST_UNIX_TIME = 1e11  # the year 5138. A larger number is in a smaller unit.
@@ -22,14 +26,37 @@ LAST_UNIX_TIME = 1e11  # the year 5138. A larger number is in a smaller unit.
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
 DATE = rf"(?i)^(?:[a-z]+,? )??((?:\d{{1,4}}|{_MONTH})[-/. ]+(?:\d\d?|{_MONTH})[-/., ]+\d{{1,4}})"
-OFFSET = r"(z|utc|gmt|[+-]\d\d:?(?:\d\d)?)"
-_TIME_OF_DAY = rf"(\d\d?)[:.](\d\d)(?:[:.](\d\d(?:[.,]\d+)?))? ?([ap]m)? ?{OFFSET}?"
+_OFFSET = r"(z|utc|gmt|[+-]\d\d:?(?:\d\d)?)"
+_TIME_OF_DAY = rf"(\d\d?)[:.](\d\d)(?:[:.](\d\d(?:[.,]\d+)?))? ?([ap]m)? ?{_OFFSET}?"
 MOMENT = rf"{DATE}(?:[t,_ ]+{_TIME_OF_DAY})?$"
 CLOCK = r"(?i)^\d\d?(:\d\d(:\d\d([.,]\d+)?)?|\.\d\d\.\d\d)( ?[ap]m)?$"
 
 _EPOCH = datetime(1970, 1, 1)
 _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 _match_moment = re.compile(MOMENT).match
+
+
+def to_times(times: Sequence[Scalar], order: DateOrder | None, zone: str | None) -> Times:
+    """Like `to_seconds`, but local times follow the zone."""
+    if zone and str in set(map(type, times)):
+        return from_wall_clock(*to_wall_clock(times, order), zone)
+    return Times(to_seconds(times, order))
+
+
+def meanings(
+    times: Sequence[Scalar], order: DateOrder | None, zone: str | None
+) -> tuple[Floats, Floats]:
+    """The earliest and the latest meaning of each time. They differ if the clocks repeat it."""
+    seconds, folds = to_times(times, order, zone)
+    return seconds, seconds if folds is None else seconds + np.nan_to_num(folds)
+
+
+def to_wall_clock(times: Sequence[Scalar], order: DateOrder | None) -> tuple[Floats, Mask]:
+    """The result of `to_seconds`, and which of the times are local."""
+    places = {time: place for place, time in enumerate(set(times))}
+    known = np.array([_parse(time, order) for time in places], float).reshape(-1, 2)
+    seconds, is_local = known[np.fromiter(map(places.__getitem__, times), np.intp, len(times))].T
+    return from_unix(seconds), is_local > 0
 
 
 def to_seconds(times: Sequence[Scalar], order: DateOrder | None = None) -> Floats:
@@ -39,7 +66,7 @@ def to_seconds(times: Sequence[Scalar], order: DateOrder | None = None) -> Float
     if set(map(type, times)) <= {int, float}:
         with suppress(OverflowError):
             return from_unix(np.array(times, float))
-    known = {time: _parse(time, order) for time in set(times)}  # a fleet shares its times
+    known = {time: _parse(time, order)[0] for time in set(times)}  # a fleet shares its times
     return from_unix(np.fromiter(map(known.__getitem__, times), float, len(times)))
 
 
@@ -52,10 +79,18 @@ def from_unix(numbers: Floats) -> Floats:
     return np.where(large, np.nan, numbers)
 
 
-def format_time(seconds: float) -> Scalar:
-    """ISO 8601 in UTC, or the number itself if it counts cycles."""
+def is_newest_first(seconds: Floats, slots: Ints) -> bool:
+    """Whether the steps within each series go backward over twice as often as forward."""
+    rows = by_slot(np.flatnonzero(~np.isnan(seconds)), slots)
+    steps = np.diff(seconds[rows])[np.diff(slots[rows]) == 0]
+    return bool(np.sum(steps < 0) > 2 * np.sum(steps > 0) + 1)  # one may be a clock change
+
+
+def format_time(seconds: float, zone: str | None = None) -> Scalar:
+    """ISO 8601 in UTC or in a zone, or the number itself if it counts cycles."""
     if FIRST_UNIX_TIME < seconds < LAST_UNIX_TIME:
-        return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+        moment = datetime.fromtimestamp(seconds, ZoneInfo(zone) if zone else UTC)
+        return moment.isoformat(timespec="milliseconds")
     return seconds
 
 
@@ -77,22 +112,23 @@ def possible_days(text: str) -> dict[DateOrder, int]:
     return days
 
 
-def _parse(time: Scalar, order: DateOrder | None) -> float:
+def _parse(time: Scalar, order: DateOrder | None) -> tuple[float, bool]:
+    """The seconds, and whether the time is local."""
     if not isinstance(time, str):
-        return math.nan if isinstance(time, bool) else read_number(time)
+        return math.nan if isinstance(time, bool) else read_number(time), False
     text = time.strip()
     # ISO 8601 would read 20260101 as a date, and 12.30 as a fraction of twelve o'clock.
     if text[:4].isdigit() and text[13:14] != "." and not text.replace(".", "", 1).isdigit():
         try:
             moment = datetime.fromisoformat(text)
             seconds = (moment - (_UTC_EPOCH if moment.tzinfo else _EPOCH)).total_seconds()
-            return seconds if seconds < LAST_UNIX_TIME else math.nan
+            return seconds if seconds < LAST_UNIX_TIME else math.nan, not moment.tzinfo
         except ValueError:
             pass
     if found := _match_moment(text):
         seconds = _from_parts(order, *found.groups(""))
-        return seconds if seconds < LAST_UNIX_TIME else math.nan
-    return math.nan if text.isalpha() else read_number(text)
+        return seconds if seconds < LAST_UNIX_TIME else math.nan, not found.groups()[-1]
+    return math.nan if text.isalpha() else read_number(text), False
 
 
 def _from_parts(order: DateOrder | None, day: str, *time_of_day: str) -> float:

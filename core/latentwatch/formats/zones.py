@@ -22,6 +22,11 @@ def with_known_zones(table: pl.DataFrame) -> pl.DataFrame:
     return table.with_columns(casts) if casts else table
 
 
+def in_zone(times: pl.Series, zone: str) -> pl.Series:
+    """Show datetimes that have an offset in a zone, or in UTC if polars does not know it."""
+    return times.dt.convert_time_zone(zone if _is_known(zone) else "UTC")
+
+
 def _known(kind: Any) -> Any:
     match kind:
         case pl.Datetime(time_zone=str(zone)) if not _is_known(zone):

@@ -110,6 +110,7 @@ class Status(Threshold):
     time_column: str | None
     clock_column: str | None
     date_order: str | None
+    time_zone: str | None = Field(description="Of times with no offset; null is UTC")
     tag_columns: list[str]
     missing_values: list[float]
 
