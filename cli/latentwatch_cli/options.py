@@ -22,6 +22,14 @@ DateOrder = Annotated[
     Literal["dmy", "mdy", "ymd"] | None,
     setting("DATE_ORDER", "For dates that could be read two ways."),
 ]
+TimeZone = Annotated[
+    str | None,
+    setting(
+        "TIME_ZONE",
+        "Of times with no offset, such as Europe/Berlin. Default: the model's, or else UTC.",
+        metavar="ZONE",
+    ),
+]
 Device = Annotated[Literal["auto", "cuda", "cpu"], setting("DEVICE", "auto uses CUDA if it loads.")]
 DataDir = Annotated[
     Path | None,

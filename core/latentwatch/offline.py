@@ -14,6 +14,7 @@ from latentwatch.incidents.backtest import Backtest
 from latentwatch.model.model import Model
 from latentwatch.model.scores import Scores
 from latentwatch.pipeline import Pipeline
+from latentwatch.tables.order import Piece, in_input_order
 from latentwatch.tables.reader import Reader
 from latentwatch.tables.writer import TableWriter
 
@@ -30,10 +31,10 @@ class Summary:
     first_rejected: dict[int, str] = field(default_factory=dict)
     missing: Counter[str] = field(default_factory=Counter)  # by sensor
 
-    def add(self, scores: Scores) -> None:
-        if scores.rejected and not self.rejected:
-            first = min(scores.rejected)
-            self.first_rejected = {self.rows + first: scores.rejected[first]}
+    def add(self, scores: Scores, rows: range) -> None:
+        if scores.rejected:
+            reasons = self.first_rejected | {rows[x]: why for x, why in scores.rejected.items()}
+            self.first_rejected = dict([min(reasons.items())])
         self.rows += len(scores)
         self.flagged += int(scores.is_anomaly.sum())
         self.rejected += len(scores.rejected)
@@ -52,24 +53,27 @@ def score_files(
 ) -> Summary:
     summary, columns = Summary(), model.manifest
     pipeline = Pipeline(model, threshold, backtest.tracker if backtest else None)
+
+    def score(piece: Piece) -> Piece:
+        table = piece.table
+        frame.require_columns(table, tags)
+        meta = frame.meta_columns(table, columns) | {tag: table[tag] for tag in tags}
+        batch = frame.to_batch(table, columns, ["asset"])
+        seconds = frame.seconds(table, columns)
+        arrivals = backtest.advance_clock(seconds) if backtest else seconds
+        scores, incidents = pipeline.run(batch, seconds, arrivals)
+        if backtest:
+            backtest.incidents += incidents
+        results = scores.to_polars()
+        carried = {column.name: column for column in meta.values() if column.name not in results}
+        summary.add(scores, piece.rows)
+        for observe in observers:
+            observe(scores, meta)
+        return Piece(pl.DataFrame([*carried.values(), *results]), piece.rows)
+
     with TableWriter(output) as writer:
-        for piece in reader.pieces(paths):
-            frame.require_columns(piece, tags)
-            meta = frame.meta_columns(piece, columns) | {tag: piece[tag] for tag in tags}
-            batch = frame.to_batch(piece, columns, ["asset"])
-            seconds = frame.seconds(piece, columns)
-            arrivals = backtest.advance_clock(seconds) if backtest else seconds
-            scores, incidents = pipeline.run(batch, seconds, arrivals)
-            if backtest:
-                backtest.incidents += incidents
-            results = scores.to_polars()
-            carried = {
-                column.name: column for column in meta.values() if column.name not in results
-            }
-            writer.add(pl.DataFrame([*carried.values(), *results]))
-            summary.add(scores)
-            for observe in observers:
-                observe(scores, meta)
+        for results in in_input_order(map(score, reader.pieces(paths))):
+            writer.add(results)
     if len(pipeline.history) >= (most := model.aligner.max_assets):
         log.warning(f"Assets after the first {most:,} were scored without their earlier rows.")
     return summary

@@ -34,5 +34,5 @@ def test_times_in_any_zone_are_read_as_the_same_moment(zone, shown, model, tmp_p
     assert "1970" in as_text(from_file["repairs"])[0]
     assert read_arrow(body.getvalue(), model.manifest).meta["time"] == [shown]
     assert as_scalars(as_table(pl.from_arrow(table))["time"]) == [shown]
-    assert model.seconds(read_arrow(body.getvalue(), model.manifest)) == [NEW_YEAR]
+    assert model.times(read_arrow(body.getvalue(), model.manifest)).seconds == [NEW_YEAR]
     assert len(model.score(table.to_pandas() if zone == "+05:30" else from_file)) == 1

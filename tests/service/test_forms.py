@@ -108,7 +108,7 @@ def every_form(keys, rows, model, folder):
     pairs = [[x.encode() for key in keys for x in (key, text(row[key]))] for row in rows]
     for form, entries in (("pairs", pairs), ("entries", [[b"body", line] for line in lines])):
         batches[form] = decode_entries([(b"1-0", entry) for entry in entries], reader).batch
-    yield from ((form, batch, model.seconds(batch)) for form, batch in batches.items())
+    yield from ((form, batch, model.times(batch).seconds) for form, batch in batches.items())
 
     frame.write_parquet(folder / "Parquet")
     for form in ("CSV", "JSON", "JSON Lines"):

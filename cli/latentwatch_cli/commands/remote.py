@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from latentwatch.errors import LatentwatchError
 from latentwatch_cli.connection import ADMIN, API, with_client
-from latentwatch_cli.options import Data, DateOrder, rule_values, setting
+from latentwatch_cli.options import Data, DateOrder, TimeZone, rule_values, setting
 
 if TYPE_CHECKING:
     from latentwatch.client.client import Client
@@ -18,12 +18,14 @@ AsJson = Annotated[bool, setting("JSON", "Print one JSON object a line.", "--jso
 
 
 @with_client(API)
-def send(client: "Client", data: Data, date_order: DateOrder = None) -> None:
+def send(
+    client: "Client", data: Data, date_order: DateOrder = None, time_zone: TimeZone = None
+) -> None:
     """Send the rows of files to a service."""
     from latentwatch.tables.reader import Reader
     from latentwatch_cli import terminal
 
-    reader = Reader(client.columns(), date_order)
+    reader = Reader(client.columns(), date_order, time_zone=time_zone)
     sent = client.send(reader.pieces(data))
     reader.notices.log()
     missing = Counter(chain.from_iterable(sent.missing.values()))

@@ -21,8 +21,11 @@ Chunk = bytes | tuple[Batch, Columns]
 
 def chunks(
     records: object, ask_columns: Callable[[], Columns], as_batches: bool
-) -> Iterator[Chunk]:
-    """Tables become batches. Dicts become JSON, which needs no columns, unless `as_batches`."""
+) -> Iterator[tuple[Chunk, range | None]]:
+    """Tables become batches. Dicts become JSON, which needs no columns, unless `as_batches`.
+
+    Tables go oldest first, so each of their chunks comes with its rows' numbers in the input.
+    """
     if isinstance(records, Mapping):
         records = [records]
     if isinstance(records, Sequence) and all(isinstance(x, Mapping) for x in records):
@@ -30,18 +33,20 @@ def chunks(
         parts = (list(records[start : start + limit]) for start in range(0, len(records), limit))
         if not as_batches:
             for part in parts:
-                yield from _json_bodies(part)
+                yield from ((body, None) for body in _json_bodies(part))
             return
         reader = JsonReader(columns := ask_columns())
-        yield from ((combine([reader.read(as_json(x))], columns), columns) for x in parts)
+        yield from (((combine([reader.read(as_json(x))], columns), columns), None) for x in parts)
         return
     from latentwatch.formats.frame import to_batch  # polars loads only when it is needed
     from latentwatch.tables.sources import pieces
 
     columns = ask_columns()
-    for table in pieces(records, columns):
+    for table, rows in pieces(records, columns):
+        start = 0
         for batch in block.split(to_batch(table, columns, columns.meta)):
-            yield from ((part, columns) for part in _blocks(batch, columns))
+            for fitting in _blocks(batch, columns):
+                yield (fitting, columns), rows[start : (start := start + len(fitting))]
 
 
 def _json_bodies(records: list[Any]) -> Iterator[bytes]:

@@ -97,17 +97,19 @@ class Client:
         """Store a dict, a list of dicts, a frame, an array or a file's rows in the stream."""
         sent, start = Sent(), 0
         try:
-            for part in chunks(records, self.columns, as_batches=bool(self._redis_url)):
+            for part, own in chunks(records, self.columns, as_batches=bool(self._redis_url)):
                 accepted, rejected, missing = self._store(part, new_idempotency_key())
+                rows = own or range(start, start + accepted + len(rejected))
                 sent.accepted += accepted
-                sent.rejected |= {start + row: reason for row, reason in rejected.items()}
-                sent.missing |= {start + row: sensors for row, sensors in missing.items()}
+                sent.rejected |= {rows[row]: reason for row, reason in rejected.items()}
+                sent.missing |= {rows[row]: sensors for row, sensors in missing.items()}
                 start += accepted + len(rejected)
         except LatentwatchError as error:
             if not start:
                 raise
             raise LatentwatchError(
-                f"{error} (the first {start:,} records were sent; send only the rest again)"
+                f"{error} (the first {start:,} records were sent, counting from the oldest "
+                "if a table runs newest first; send only the rest again)"
             ) from None
         return sent
 
@@ -214,7 +216,7 @@ class Client:
 
     def _store_first(self, records: list[Record], key: str) -> tuple[int, Mapping[int, str]]:
         """Store as many of the records as fit one request."""
-        return self._store(next(chunks(records, self.columns, bool(self._redis_url))), key)[:2]
+        return self._store(next(chunks(records, self.columns, bool(self._redis_url)))[0], key)[:2]
 
     def _store(self, part: Chunk, key: str) -> tuple[int, Mapping[int, str], Missing]:
         if isinstance(part, tuple) and self._redis_url:

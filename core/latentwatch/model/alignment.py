@@ -75,7 +75,13 @@ class Aligner:
         self._clock = AssetClock(manifest.conditioning.max_gap, prefix)
         self.state = self._clock.state
 
-    def align(self, batch: Batch, history: History | None, seconds: Floats | None) -> list[Group]:
+    def align(
+        self,
+        batch: Batch,
+        history: History | None,
+        seconds: Floats | None,
+        newest_first: bool = False,
+    ) -> list[Group]:
         """With no `history` or `seconds`, each record stands alone.
 
         Rejected and broken records are in no group. They must reach neither the history nor the
@@ -99,7 +105,7 @@ class Aligner:
         slots = history.assign_slots(batch.assets(), self.max_assets)
         if self._is_fleet:  # a record with no asset could be from any of the fleet's
             slots[slots == history.slot("")] = -1
-        rows = by_slot(rows, slots)
+        rows = by_slot(rows[::-1] if newest_first else rows, slots)
         alone, known = np.split(rows, [np.searchsorted(slots[rows], 0)])
         groups = [group(alone, None)] if len(alone) else []
         if len(known):

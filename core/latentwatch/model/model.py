@@ -1,24 +1,28 @@
 """A trained model: its file, and the stages that score with it."""
 
+import copy
 import os
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from msgspec.structs import replace
 
 from latentwatch.batch import Batch, Floats, validated
 from latentwatch.disk import replacing
 from latentwatch.errors import LatentwatchError
-from latentwatch.formats.timestamps import to_seconds
+from latentwatch.formats.local_time import Times, check_zone
+from latentwatch.formats.timestamps import is_newest_first, to_times
 from latentwatch.model import runtime
 from latentwatch.model.alignment import Aligner
+from latentwatch.model.clock_changes import ClockChanges
 from latentwatch.model.graph import Graph
 from latentwatch.model.manifest import CHECKSUM_KEY, Manifest, is_sealed
 from latentwatch.model.preprocessing import BUCKETS, Preprocessor
 from latentwatch.model.scores import Scores
 from latentwatch.model.scoring import Scorer
-from latentwatch.model.state import History
+from latentwatch.model.state import History, number_assets
 
 MAX_THRESHOLD = 1e37
 MAX_ASSETS = 100_000  # in one history
@@ -41,11 +45,12 @@ class Model:
             on_cpu = runtime.open_cpu(content)
             metadata = on_cpu.session.get_modelmeta().custom_metadata_map
             self.manifest = Manifest.from_metadata(metadata)
+            check_zone(self.manifest.time_zone)
             if not is_sealed(content, metadata.get(CHECKSUM_KEY, "")):
                 raise LatentwatchError("it is damaged (its checksum is wrong); copy it again")
         except (LatentwatchError, UnicodeError) as error:
             raise LatentwatchError(f"cannot load {source}: {error}") from None
-        self.content = content
+        self.content, self._trained_zone = content, self.manifest.time_zone
         self.id: str = metadata[CHECKSUM_KEY][:12]
         manifest, prefix = self.manifest, f"{self.id}:"
         warm_up = partial(Graph, manifest=manifest)
@@ -58,6 +63,8 @@ class Model:
         asset_bytes = 200 + sensor_bytes * len(self.sensors)
         self.aligner = Aligner(manifest, prefix, min(MAX_ASSETS, MAX_HISTORY_BYTES // asset_bytes))
         self.state = [*self.aligner.state, *self.preprocessor.state, *self.scorer.state]
+        self.clock_changes = ClockChanges(self.aligner.max_assets)
+        self.state += self.clock_changes.state
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: runtime.DeviceChoice = "auto") -> Self:
@@ -73,6 +80,16 @@ class Model:
         with replacing(Path(path)) as draft:
             draft.write_bytes(self.content)
 
+    def with_time_zone(self, zone: str | None) -> Self:
+        """The model, reading times with no offset in this zone. None is the zone of training.
+
+        The model's file stays as it is.
+        """
+        check_zone(zone)
+        model = copy.copy(self)
+        model.manifest = replace(self.manifest, time_zone=zone or self._trained_zone)
+        return model
+
     @property
     def sensors(self) -> tuple[str, ...]:
         return self.manifest.sensors
@@ -86,41 +103,64 @@ class Model:
     ) -> Scores:
         """Score a pandas or polars frame or a file by column name, or an array by position.
 
-        Rows are taken in order, each after the earlier ones of its asset. To go on where another
-        call left off, give both the same `history`.
+        Rows are taken in order, each after the earlier ones of its asset; or from the last, if they
+        run newest first. To go on where another call left off, give both the same `history`.
         """
         from latentwatch.tables.sources import as_matrix  # polars loads only when it is needed
 
         threshold = self.threshold if threshold is None else check_threshold(threshold)
         if isinstance(data, np.ndarray):
-            batch, seconds = validated(as_matrix(data, self.sensors), {}, self.manifest), None
+            batch, times = validated(as_matrix(data, self.sensors), {}, self.manifest), None
         else:
-            batch, seconds = self._read_table(data)
+            batch, times = self._read_table(data)
         history = History() if history is None else history
-        return self.score_batch(batch, threshold, history, seconds)
+        if times is None:
+            return self.score_batch(batch, threshold, history)
+        return self.score_table(batch, threshold, history, times)
+
+    def score_table(self, batch: Batch, threshold: float, history: History, times: Times) -> Scores:
+        """Score a batch that may run newest first."""
+        goes_back = (np.diff(times.seconds) < 0).any()
+        if not (goes_back and is_newest_first(times.seconds, number_assets(batch.assets()))):
+            seconds = self.clock_changes.advance(history, batch, times)
+            return self.score_batch(batch, threshold, history, seconds)
+        turned = Batch(batch.values[::-1], {"asset": batch.assets()[::-1]})
+        seconds = self.clock_changes.advance(history, turned, times.reversed())[::-1]
+        return self.score_batch(batch, threshold, history, seconds, newest_first=True)
 
     def score_batch(
-        self, batch: Batch, threshold: float, history: History | None, seconds: Floats | None = None
+        self,
+        batch: Batch,
+        threshold: float,
+        history: History | None,
+        seconds: Floats | None = None,
+        newest_first: bool = False,
     ) -> Scores:
         """With no `history`, each record stands alone. `seconds` overrides the batch's times."""
         history = history if self.has_history else None
         if history is not None and seconds is None:
-            seconds = self.seconds(batch)
-        groups = self.preprocessor.prepare(self.aligner.align(batch, history, seconds))
+            seconds = self.clock_changes.advance(history, batch, self.times(batch))
+        groups = self.preprocessor.prepare(
+            self.aligner.align(batch, history, seconds, newest_first)
+        )
         return self.scorer.score(batch, groups, threshold)
 
-    def seconds(self, batch: Batch) -> Floats:
+    def times(self, batch: Batch) -> Times:
         """Each record's own time, or NaN."""
-        return to_seconds(batch.meta.get("time") or [None] * len(batch), self.manifest.date_order)
+        cells = batch.meta.get("time") or [None] * len(batch)
+        return to_times(cells, self.manifest.date_order, self.manifest.time_zone)
 
-    def _read_table(self, data: object) -> tuple[Batch, Floats | None]:
+    def _read_table(self, data: object) -> tuple[Batch, Times | None]:
         from latentwatch.formats import frame
+        from latentwatch.tables.series_times import SeriesTimes
         from latentwatch.tables.sources import as_table
 
         table = as_table(data, self.manifest)
         if not self.has_history:
             return frame.to_batch(table, self.manifest, []), None
-        return frame.to_batch(table, self.manifest, ["asset"]), frame.seconds(table, self.manifest)
+        return frame.to_batch(table, self.manifest, ["asset"]), SeriesTimes(self.manifest).read(
+            table
+        )
 
 
 def check_threshold(threshold: float) -> float:

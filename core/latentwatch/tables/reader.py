@@ -6,20 +6,25 @@ import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import IO
 
 import polars as pl
+from msgspec.structs import replace
 
 from latentwatch.columns import UNKNOWN, Columns, DateOrder
 from latentwatch.errors import LatentwatchError, listing
+from latentwatch.formats.local_time import check_zone
 from latentwatch.formats.names import fold, spellings
 from latentwatch.formats.records import layout_of
 from latentwatch.formats.series import starts_with_year
 from latentwatch.tables.files import files_at, parquet_pieces, text_of
 from latentwatch.tables.long import long_columns, pivot
 from latentwatch.tables.notices import Notices
+from latentwatch.tables.order import Piece, in_input_order, oldest_first, runs_newest_first
+from latentwatch.tables.series_times import SeriesTimes
 from latentwatch.tables.text import read_text
 from latentwatch.tables.time_column import Dates, find_dates, time_column
 
@@ -29,7 +34,8 @@ _READ_ERRORS = (OSError, EOFError, ValueError, zlib.error, csv.Error, pl.excepti
 class Reader:
     """Reads files as tables whose known `columns` have the model's spelling.
 
-    `times` names further columns to read as times.
+    `times` names further columns to read as times. The local times of files and long tables
+    get their offsets from `time_zone`, or else from the zone of `columns`.
     """
 
     def __init__(
@@ -37,7 +43,10 @@ class Reader:
         columns: Columns = UNKNOWN,
         date_order: DateOrder | None = None,
         times: Sequence[str] = (),
+        time_zone: str | None = None,
     ) -> None:
+        check_zone(time_zone)
+        columns = replace(columns, time_zone=time_zone) if time_zone else columns
         self.notices = Notices()
         self.done = 0.0  # the share of the input that has been read
         self.order_found: DateOrder | None = None  # these three say how the times were written
@@ -50,21 +59,32 @@ class Reader:
 
     def read(self, paths: Sequence[Path]) -> pl.DataFrame:
         """The whole table. What was decided or passed over is logged as warnings."""
-        table = pl.concat(self._pieces(paths), how="diagonal_relaxed")
+        if self._columns.time_zone:
+            tables = in_input_order(self._oldest_first(paths))
+        else:
+            tables = (piece.table for _, piece in self._pieces(paths))
+        table = pl.concat(tables, how="diagonal_relaxed")
         self.notices.log()
         return table
 
-    def pieces(self, paths: Sequence[Path]) -> Iterator[pl.DataFrame]:
-        """Each piece is read while the caller works on the one before."""
-        pieces = self._pieces(paths)
+    def pieces(self, paths: Sequence[Path]) -> Iterator[Piece]:
+        """The pieces, oldest first. Each is read while the caller works on the one before."""
+        pieces = self._oldest_first(paths)
         with closing(pieces), ThreadPoolExecutor(1) as thread:
             coming = thread.submit(next, pieces, None)
             while (piece := coming.result()) is not None:
                 coming = thread.submit(next, pieces, None)
                 yield piece
 
-    def _pieces(self, paths: Sequence[Path]) -> Generator[pl.DataFrame]:
+    def _oldest_first(self, paths: Sequence[Path]) -> Generator[Piece]:
+        times, by_file = SeriesTimes(self._columns), groupby(self._pieces(paths), itemgetter(0))
+        for table, rows in oldest_first((map(itemgetter(1), own) for _, own in by_file), times):
+            yield Piece(times.with_offsets(table), rows)
+
+    def _pieces(self, paths: Sequence[Path]) -> Iterator[tuple[int, Piece]]:
+        """Each piece that has rows, with the number of its file."""
         files, first_columns = [file for path in paths for file in files_at(path)], set[str]()
+        start = 0
         for number, file in enumerate(files):
             rows = 0
             try:
@@ -78,7 +98,8 @@ class Reader:
                             )
                         rows += len(piece)
                         self.done = (number + share) / len(files)
-                        yield piece
+                        if len(piece):
+                            yield number, Piece(piece, range(start, start := start + len(piece)))
                 if not rows:
                     raise LatentwatchError("it holds no rows")
             except (LatentwatchError, *_READ_ERRORS) as error:
@@ -149,7 +170,19 @@ class Reader:
         keys = [x for x in table.columns if fold(x) == "asset" or x == self._columns.asset_column]
         time = next(filter(table.__contains__, self._times), time_column(table)) or table.columns[0]
         self.long_time = time
+        table = self._ready_to_pivot(table, time, long[0])
         yield self._renamed(pivot(table, *long, time, keys, self.notices, self._is_body))
+
+    def _ready_to_pivot(self, table: pl.DataFrame, time: str, tag: str) -> pl.DataFrame:
+        """A long table oldest first, with the two passes of a repeated hour told apart."""
+        times = SeriesTimes(replace(self._columns, time_column=time), [tag])
+        table = table.reverse() if runs_newest_first(table, times) else table
+        resolved = times.with_offsets(table)
+        if self._is_body and times.zone and table[time].dtype == pl.Datetime:
+            written, meant = (times.read(x).seconds for x in (table, resolved))
+            if not (meant > written + 1).any():  # only the stream knows which pass it lies in
+                return table
+        return resolved
 
     def _cleaned(self, piece: pl.DataFrame, orders: dict[Dates, DateOrder]) -> pl.DataFrame:
         if piece.width and piece.to_series().has_nulls():
@@ -158,7 +191,7 @@ class Reader:
             piece = kept
         piece = self._renamed(piece)
         for dates, order in orders.items():
-            piece = dates.read(piece, order, self.notices)
+            piece = dates.read(piece, order, self.notices, bool(self._columns.time_zone))
         return piece
 
     def _renamed(self, piece: pl.DataFrame) -> pl.DataFrame:

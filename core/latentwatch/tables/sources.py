@@ -13,7 +13,9 @@ from latentwatch.batch import Floats
 from latentwatch.columns import UNKNOWN, Columns
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.formats.zones import with_known_zones
+from latentwatch.tables.order import Piece, runs_newest_first
 from latentwatch.tables.reader import Reader
+from latentwatch.tables.series_times import SeriesTimes
 
 
 def as_table(data: object, columns: Columns = UNKNOWN) -> pl.DataFrame:
@@ -48,15 +50,23 @@ def paths_in(data: object) -> list[Path]:
     return list(map(Path, items)) if all(isinstance(x, str | os.PathLike) for x in items) else []
 
 
-def pieces(data: object, columns: Columns) -> Iterator[pl.DataFrame]:
-    """Like `as_table`, but files are never held whole. An iterator of tables passes through."""
-    if isinstance(data, Iterator):
-        yield from (as_table(piece, columns) for piece in data)
-    elif paths := paths_in(data):
+def pieces(data: object, columns: Columns) -> Iterator[Piece]:
+    """Like `as_table`, but oldest first, and files are never held whole.
+
+    An iterator may give tables, each of which is ordered on its own, or a `Reader`'s pieces.
+    """
+    if paths := paths_in(data):
         yield from (reader := Reader(columns)).pieces(paths)
         reader.notices.log()
-    else:
-        yield as_table(data, columns)
+        return
+    start = 0
+    for part in data if isinstance(data, Iterator) else [data]:
+        if isinstance(part, Piece):
+            yield part
+        else:
+            table = as_table(part, columns)
+            piece = Piece(table, range(start, start := start + len(table)))
+            yield piece.reversed() if runs_newest_first(table, SeriesTimes(columns)) else piece
 
 
 def as_matrix(array: Any, sensors: Sequence[str] | None) -> Floats:

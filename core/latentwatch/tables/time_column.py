@@ -59,10 +59,12 @@ class Dates:
         notices.decisions.append(f"Read the dates as {_ORDERS[usual]}, as in training.")
         return usual
 
-    def read(self, piece: pl.DataFrame, order: DateOrder, notices: Notices) -> pl.DataFrame:
+    def read(
+        self, piece: pl.DataFrame, order: DateOrder, notices: Notices, has_zone: bool
+    ) -> pl.DataFrame:
         text, name = piece[self.name].cast(pl.String), self.name
         times = parse_dates(
-            text + " " + piece[self.clock].fill_null("") if self.clock else text, order
+            text + " " + piece[self.clock].fill_null("") if self.clock else text, order, has_zone
         )
         if times.has_nulls():
             is_summary = (text.str.contains(_SUMMARY) | (text == name)).fill_null(False)

@@ -47,7 +47,9 @@ class PartitionPipeline:
 
     def run(self, batch: Batch, arrivals: Floats) -> Result:
         model, times = self.loaded.model, batch.meta["time"]
-        own = model.seconds(batch)
+        own = model.clock_changes.advance(
+            self.histories[model.id], batch, model.times(batch), arrivals
+        )
         seconds = np.where(np.isnan(own), arrivals, own)
         self.changed.update(batch.assets())
         stages = Pipeline(model, self.loaded.threshold, self.tracker, self.histories[model.id])

@@ -13,7 +13,7 @@ from latentwatch.model.scores import Scores
 from latentwatch.model.state import History
 from latentwatch_service.api import schemas
 from latentwatch_service.api.batcher import Batcher
-from latentwatch_service.api.body import ARROW, DecodedBodies, decode_bodies
+from latentwatch_service.api.body import ARROW, DecodedBodies, decode_bodies, is_json
 from latentwatch_service.api.replies import count_rejected, record_responses
 from latentwatch_service.api.routes.dependencies import api_router, find_detector, named_detector
 from latentwatch_service.api.uploads import receive_body
@@ -38,7 +38,7 @@ def _score(detector: Detector, bodies: Sequence[bytes]) -> list[Response]:
     active, metrics = detector.active, detector.metrics
     decoded = decode_bodies(bodies, active.reader)
     with metrics.inference(len(decoded.batch)):
-        scores = _score_separately(decoded, active.model, active.threshold)
+        scores = _score_separately(decoded, active.model, active.threshold, not is_json(bodies[0]))
     metrics.answered.inc(len(scores) - len(scores.rejected))
     count_rejected(detector, scores.rejected)
     metrics.count_missing(scores.missing)
@@ -61,13 +61,17 @@ def _score(detector: Detector, bodies: Sequence[bytes]) -> list[Response]:
     return record_responses(decoded, active.model.sensors, 200, content_for)
 
 
-def _score_separately(decoded: DecodedBodies, model: Model, threshold: float) -> Scores:
+def _score_separately(
+    decoded: DecodedBodies, model: Model, threshold: float, is_table: bool
+) -> Scores:
     """A record's history is the earlier records of its asset in its own request."""
     batch = decoded.batch
     assets = batch.assets() if model.has_history else []
     by_body = [assets[start:stop] for start, stop in decoded.bounds] if assets else []
     if all(len(own) < 2 or len(set(own)) == len(own) for own in by_body):
         return model.score_batch(batch, threshold, None)
+    if is_table:
+        return model.score_table(batch, threshold, History(), model.times(batch))
     if len(by_body) > 1:  # rename the assets, so that no two requests share one
         is_fleet = model.manifest.conditioning.fleet
         assets = [
