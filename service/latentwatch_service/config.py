@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from latentwatch.errors import LatentwatchError
+from latentwatch.formats.local_time import check_zone
 from latentwatch.local import is_loopback
 from latentwatch.model.runtime import DeviceChoice
 
 MAX_PARTITIONS = 256
+MODELS_ZONE = "model"  # as a time zone: that of whichever model is active
 
 _NAME = re.compile(r"[\w.\-]{1,64}")
 
@@ -23,6 +25,7 @@ class Config:
     device: DeviceChoice
     partitions: int | None  # None: as Redis has it, or else one
     replace_sensors: bool  # whether a model may replace one that has other sensors
+    time_zone: str | None  # None: as Redis has it, or else the model's
     max_backlog: int  # records
     output_budget: int | None  # bytes in each output stream; None: sized from Redis's memory
     redis_url: str | None = field(repr=False)
@@ -41,6 +44,8 @@ class Config:
             raise LatentwatchError("the API token would open the admin routes; use two tokens")
         if self.partitions is not None and not 1 <= self.partitions <= MAX_PARTITIONS:
             raise LatentwatchError(f"--partitions must be from 1 to {MAX_PARTITIONS}")
+        if self.time_zone != MODELS_ZONE:
+            check_zone(self.time_zone)
 
 
 def name_models(arguments: Sequence[str]) -> dict[str, Path]:

@@ -37,7 +37,7 @@ async def running(
             for detector in detectors:
                 await detector.try_stored_shadow()
                 await prepare_repartition(detector, config.partitions)
-                await detector.register(config.partitions, config.replace_sensors)
+                await detector.register(config.partitions, config.replace_sensors, config.time_zone)
                 await redis_health.check_redis(detector.store, detector.problems)
                 if webhook:
                     await webhook.register(detector)
@@ -47,8 +47,9 @@ async def running(
         for detector in detectors:
             model = detector.active.model
             log.info(
-                "%s: model %s, threshold %.4g, device %s (%s)",
+                "%s: model %s, threshold %.4g, time zone %s, device %s (%s)",
                 *(detector.name, model.id, detector.active.threshold),
+                model.manifest.time_zone or "UTC",
                 *(model.runtime.device, model.runtime.reason),
             )
         supervisors = {detector.name: Supervisor(detector, webhook) for detector in detectors}

@@ -10,6 +10,7 @@ import msgspec
 
 from latentwatch.columns import Columns, DateOrder
 from latentwatch.errors import LatentwatchError
+from latentwatch.formats.local_time import check_zone
 from latentwatch.model.manifest import check_rate
 from latentwatch.model.runtime import DeviceChoice
 
@@ -32,6 +33,7 @@ class Recipe:
     time_column: str | None = None  # found by its name or its content if not given
     clock_column: str | None = None  # the time of day, if later records have it in its own column
     date_order: DateOrder | None = None  # for dates that could be read two ways
+    time_zone: str | None = None  # of times with no offset, such as "Europe/Berlin"; or UTC
     asset_column: str | None = None
     label_column: str | None = None  # rows where it is not 0 stay out of training
     tag_columns: Sequence[str] = ()
@@ -77,6 +79,7 @@ class Recipe:
                 items = (value,) if isinstance(value, str | int | float) else value or ()
                 object.__setattr__(self, name, tuple(items))
         check_rate(self.false_alarm_rate)
+        check_zone(self.time_zone)
         for name in ("bottleneck", "hidden", "shape"):
             limit = math.inf if name == "shape" else MAX_WIDTH
             if not all(1 <= size <= limit for size in getattr(self, name)):
@@ -111,6 +114,7 @@ class Recipe:
             sensors=(),
             asset_column=self.asset_column,
             time_column=self.time_column,
+            time_zone=self.time_zone,
             tag_columns=tuple(self.tag_columns),
         )
 

@@ -7,19 +7,20 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from latentwatch_cli.options import DateOrder
+from latentwatch_cli.options import DateOrder, TimeZone
 
 
 def inspect(
     path: Annotated[Path, Argument(help="A .onnx model, or a data file.")],
     as_json: Annotated[bool, Option("--json", help="Print JSON, for programs.")] = False,
     date_order: DateOrder = None,
+    time_zone: TimeZone = None,
 ) -> None:
     """Describe a model, or show how a data file is read."""
     if path.suffix.lower() == ".onnx":
         _inspect_model(path, as_json)
     else:
-        _inspect_data(path, as_json, date_order)
+        _inspect_data(path, as_json, date_order, time_zone)
 
 
 def _inspect_model(path: Path, as_json: bool) -> None:
@@ -40,15 +41,16 @@ def _inspect_model(path: Path, as_json: bool) -> None:
         f"{manifest.calibration_rows:,} rows and validated on {manifest.validation_rows:,}."
     )
     terminal.out.print("Sensors: " + ", ".join(map(terminal.printable, manifest.sensors)))
+    terminal.out.print(f"Time zone: {terminal.printable(manifest.time_zone or 'UTC')}")
     terminal.show_model(manifest)
 
 
-def _inspect_data(path: Path, as_json: bool, date_order: DateOrder) -> None:
+def _inspect_data(path: Path, as_json: bool, date_order: DateOrder, time_zone: TimeZone) -> None:
     from latentwatch.tables.reader import Reader
     from latentwatch.tables.roles import profile_table
     from latentwatch_cli import terminal
 
-    table = (reader := Reader(date_order=date_order)).read([path])
+    table = (reader := Reader(date_order=date_order, time_zone=time_zone)).read([path])
     found, notices = profile_table(table, time_column=reader.long_time), reader.notices
     time = found.columns.time_column
     span = [str(table[time].min()), str(table[time].max())] if time else None

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from latentwatch_cli import options
-from latentwatch_cli.options import Data, DateOrder, Device, Output, check_overwrite
+from latentwatch_cli.options import Data, DateOrder, Device, Output, TimeZone, check_overwrite
 
 
 def score(
@@ -27,6 +27,7 @@ def score(
         list[str] | None, Option(help="A further category to carry and analyse. May be repeated.")
     ] = None,
     date_order: DateOrder = None,
+    time_zone: TimeZone = None,
     device: Device = "auto",
 ) -> None:
     """Score a file: one row out for each row in, in the same order."""
@@ -38,7 +39,7 @@ def score(
     from latentwatch_cli import terminal
 
     check_overwrite(output, model, *data)
-    loaded = Model.load(model, device)
+    loaded = Model.load(model, device).with_time_zone(time_zone)
     threshold = loaded.threshold if threshold is None else check_threshold(threshold)
     reader, written, backtest = Reader(loaded.manifest, date_order), [output], None
     with terminal.progress(quiet=True) as advance:

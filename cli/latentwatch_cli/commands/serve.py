@@ -33,6 +33,14 @@ def serve(
             "REPLACE_SENSORS", "Let a model replace one with other sensors.", "--replace-sensors"
         ),
     ] = False,
+    time_zone: Annotated[
+        str | None,
+        setting(
+            "TIME_ZONE",
+            "Of times with no offset; or `model`, for the model's. Default: as before.",
+            metavar="ZONE",
+        ),
+    ] = None,
     max_backlog: Annotated[
         int, setting("MAX_BACKLOG", "Unscored records at which ingest answers 429.", min=1)
     ] = 1_000_000,
@@ -71,6 +79,7 @@ def serve(
             api_token=api_token,
             partitions=partitions,
             replace_sensors=replace_sensors,
+            time_zone=time_zone,
             max_backlog=max_backlog,
             output_budget=round(output_budget * 2**20) if output_budget else None,
         )

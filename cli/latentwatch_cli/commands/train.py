@@ -10,6 +10,7 @@ from latentwatch_cli.options import (
     Data,
     DateOrder,
     Device,
+    TimeZone,
     check_overwrite,
     train_extra,
     whole_numbers,
@@ -92,6 +93,7 @@ def train(
     steps: Annotated[int, Option(help="Maximum training steps per network.")] = 2000,
     seed: Annotated[int, Option(help="The same seed gives the same model.")] = 0,
     date_order: DateOrder = None,
+    time_zone: TimeZone = None,
     device: Device = "auto",
 ) -> None:
     """Learn what normal records look like, and write the model, with a report beside it."""

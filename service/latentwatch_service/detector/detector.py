@@ -39,6 +39,7 @@ class LoadedSettings:
 
     @classmethod
     def of(cls, settings: Settings, model: Model, shadow: Model | None = None) -> "LoadedSettings":
+        model = model.with_time_zone(settings.time_zone)
         return cls(settings, model, shadow, JsonReader(model.manifest), *settings.resolve(model))
 
     @property
@@ -66,13 +67,15 @@ class Detector:
             except LatentwatchError as error:
                 self._unusable[settings.shadow] = str(error)
 
-    async def register(self, partitions: int | None, replace_sensors: bool = False) -> None:
+    async def register(
+        self, partitions: int | None, replace_sensors: bool = False, time_zone: str | None = None
+    ) -> None:
         """Join the detector in Redis. A model file that it has not been given becomes active."""
         given = self._given
         while True:
             old = await self.store.settings()
             base = old or self.active.settings
-            new = base.with_given(given.id)
+            new = base.with_given(given.id).with_time_zone(time_zone)
             if new.model != base.model and not replace_sensors:
                 self._check_sensors(await self.store.columns())
             if old is None or (partitions or base.partitions) != base.partitions:
@@ -141,7 +144,7 @@ class Detector:
         if stored and stored.revision == self.active.settings.revision:
             return
         if stored and (active := await self._load(stored)):
-            if active.model is not self.active.model:
+            if active.model.id != self.active.model.id:
                 log.info("%s: following the settings to model %s", self.name, active.model.id)
             self.active = active
             return
@@ -189,6 +192,7 @@ class Detector:
             "threshold": new.threshold,
             "false_alarm_rate": new.false_alarm_rate,
             "rules": new.settings.rules,
+            "time_zone": new.model.manifest.time_zone,
         }
         outcome = await self.store.configure(old, new.settings, new.model.manifest, entry, models)
         if old and outcome == "not drained":

@@ -8,6 +8,7 @@ import msgspec
 from latentwatch.errors import LatentwatchError
 from latentwatch.incidents.types import Rules
 from latentwatch.model.model import Model
+from latentwatch_service.config import MODELS_ZONE
 
 FORMAT = 2  # of all a detector's keys
 
@@ -24,6 +25,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     false_alarm_rate: float | None = None  # carries over to the next model
     thresholds: dict[str, float] = {}  # given as numbers, so each belongs to its model
     rules: Rules = Rules()
+    time_zone: str | None = None  # overrides the models'
 
     @classmethod
     def decode(cls, content: bytes) -> Self:
@@ -48,6 +50,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def with_rate(self, rate: float) -> Self:
         return self.revised(false_alarm_rate=rate, thresholds={})
+
+    def with_time_zone(self, given: str | None) -> Self:
+        """A replica that is given no zone follows the one that is stored."""
+        zone = None if given == MODELS_ZONE else given or self.time_zone
+        return self if zone == self.time_zone else self.revised(time_zone=zone)
 
     def with_active(self, model: str) -> Self:
         previous = self.previous if model == self.model else self.model

@@ -14,8 +14,10 @@ from latentwatch.errors import LatentwatchError, listing
 from latentwatch.formats.frame import meta_columns, seconds, to_batch
 from latentwatch.formats.series import as_numbers, as_scalars
 from latentwatch.model.state import number_assets
+from latentwatch.tables.order import with_offsets
 from latentwatch.tables.reader import Reader
 from latentwatch.tables.roles import TableProfile, profile_table
+from latentwatch.tables.series_times import SeriesTimes
 from latentwatch.tables.sources import as_table, paths_in
 from latentwatch_training.data.period import healthy_period
 from latentwatch_training.recipe import Recipe
@@ -64,6 +66,7 @@ def select_rows(data: object, recipe: Recipe) -> TrainingRows:
     time_format = {
         "clock_column": reader.clock_column or recipe.clock_column,
         "date_order": reader.order_found or recipe.date_order,
+        "time_zone": recipe.time_zone,
     }
 
     def profile_rows(table: pl.DataFrame) -> TableProfile:
@@ -83,7 +86,7 @@ def select_rows(data: object, recipe: Recipe) -> TrainingRows:
     columns = found.columns
     asset_column = meta_columns(table, columns).get("asset")
     assets = asset_names(None if asset_column is None else as_scalars(asset_column), len(table))
-    times = seconds(table, columns)
+    times = seconds(with_offsets(table, SeriesTimes(columns)), columns)
     numbers = _row_order(assets, times)
     numbers = healthy_period(numbers, assets, times, recipe)
     notices = []

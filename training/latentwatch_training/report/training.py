@@ -26,6 +26,7 @@ def write_training_report(run: TrainingRun, path: Path) -> None:
         figures["training"] = _training_curves(run)
     if run.grid:
         figures["layers"] = _layers(run.grid)
+    zone = run.recipe.time_zone  # so that a period can be copied to --exclude
     page.write_page(
         path,
         "training.html",
@@ -36,7 +37,7 @@ def write_training_report(run: TrainingRun, path: Path) -> None:
         pca={trial.size: trial.point for trial in run.pca},
         influence=influence(run.grid) if run.grid else {},
         format_seconds=lambda seconds: (
-            "" if np.isnan(seconds) else str(format_time(seconds))[:19].replace("T", " ")
+            "" if np.isnan(seconds) else str(format_time(seconds, zone))[:19].replace("T", " ")
         ),
         figures=figures,
     )

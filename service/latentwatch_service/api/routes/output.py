@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 from fastapi import Depends, Query, Response
 
 from latentwatch.batch import asset_names
-from latentwatch.columns import DateOrder
+from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
-from latentwatch.formats.timestamps import to_seconds
+from latentwatch.formats.timestamps import meanings
 from latentwatch.incidents.types import Kind as IncidentKind
 from latentwatch_service.api import schemas
 from latentwatch_service.api.replies import json_response
@@ -41,26 +42,27 @@ class Selection:
     def __post_init__(self) -> None:
         self.asset: str | None = None
         self.kind: str | None = None
-        self._first, self._last = (
-            _read_time(self.since, -math.inf),
-            _read_time(self.until, math.inf),
-        )
 
     @property
     def filters(self) -> bool:
         return (self.since, self.until, self.asset, self.kind) != (None,) * 4
 
-    def matching(self, page: outputs.Page, order: DateOrder | None) -> outputs.Page:
+    def matching(self, page: outputs.Page, columns: Columns) -> outputs.Page:
         if not self.filters:
             return page
         fields = [msgspec.json.decode(body, type=_Fields) for _, body in page]
         assets = asset_names([x.asset for x in fields], len(page))
-        seconds = to_seconds([x.time for x in fields], order).tolist()
+        zone = columns.time_zone
+        first = _read_time(self.since, -math.inf, zone)[0]
+        last = _read_time(self.until, math.inf, zone)[1]
+        # An event has its time as it was sent, so in a repeated hour either meaning counts.
+        seconds = np.array(meanings([x.time for x in fields], columns.date_order, zone))
+        outside = np.logical_and(*((seconds < first) | (seconds > last))).tolist()
         return [
             entry
-            for entry, own, asset, time in zip(page, fields, assets, seconds, strict=True)
+            for entry, own, asset, is_outside in zip(page, fields, assets, outside, strict=True)
             if self.asset in (None, asset) and self.kind in (None, own.kind)
-            if not (time < self._first or time > self._last)
+            if not is_outside
         ]
 
 
@@ -107,7 +109,7 @@ async def read_open_incidents(
 
 async def _page(detector: Detector, stream: outputs.Stream, selection: Selection) -> Response:
     """Scan forwards from `after`, or else backwards from the newest, until the page is full."""
-    store, order = detector.store, detector.active.model.manifest.date_order
+    store, columns = detector.store, detector.active.model.manifest
     count = SCAN_ENTRIES if selection.filters else selection.limit
     found, at, newest, has_gap = outputs.Page(), selection.after, None, False
     while len(found) < selection.limit:
@@ -117,7 +119,7 @@ async def _page(detector: Detector, stream: outputs.Stream, selection: Selection
         else:
             page = await outputs.read_before(store, stream, at, count)
             newest = newest or (page[0][0] if page else "0-0")
-        found += selection.matching(page, order)[: selection.limit - len(found)]
+        found += selection.matching(page, columns)[: selection.limit - len(found)]
         at = page[-1][0] if page else at
         if len(page) < count:
             break
@@ -129,10 +131,13 @@ async def _page(detector: Detector, stream: outputs.Stream, selection: Selection
     return json_response({"entries": bodies, "next": resume} | ({"gap": True} if has_gap else {}))
 
 
-def _read_time(text: str | None, default: float) -> float:
-    seconds = default if text is None else float(to_seconds([text])[0])
-    if math.isnan(seconds):
+def _read_time(text: str | None, default: float, zone: str | None) -> tuple[float, float]:
+    """Its earliest and its latest meaning."""
+    if text is None:
+        return default, default
+    [earliest], [latest] = meanings([text], None, zone)
+    if math.isnan(earliest):
         raise LatentwatchError(
             f"cannot read the time {text!r:.80}; write it as 2026-01-31T08:00:00Z"
         )
-    return seconds
+    return earliest, latest
