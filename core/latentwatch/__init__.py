@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from latentwatch.client.client import Client
     from latentwatch.model.model import Model
     from latentwatch.model.scores import Scores
-    from latentwatch.model.state import History
+    from latentwatch.state import History
 
 __all__ = ["Client", "History", "LatentwatchError", "Model", "Scores"]
 
-_MODULES = {"Client": "client.client", "History": "model.state"}
+_MODULES = {"Client": "client.client", "History": "state"}
 _MODULES |= {"Model": "model.model", "Scores": "model.scores"}
 
 

@@ -1,6 +1,7 @@
 """Records as columns: the one form in which they move inside latentwatch."""
 
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -16,6 +17,11 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 Scalar = str | int | float | bool | None
+
+# A cell with no value is NaN. Two NaNs have a meaning of their own, in their lowest bits, which
+# copies and blocks keep: the record does not name the sensor; it says that the value is unchanged.
+_MARKS = 0x7FF8_0000_0000_00A1, 0x7FF8_0000_0000_00A2
+ABSENT, UNCHANGED = struct.unpack("2d", struct.pack("2Q", *_MARKS))
 
 
 @dataclass(slots=True)
@@ -59,18 +65,19 @@ class Batch:
         )
 
     def take(self, rows: Sequence[int]) -> "Batch":
-        """The given rows, none of which may be rejected."""
         meta = {role: [column[row] for row in rows] for role, column in self.meta.items()}
-        return Batch(self.values[list(rows)], meta)
+        reasons = enumerate(map(self.rejected.get, rows)) if self.rejected else ()
+        return Batch(self.values[list(rows)], meta, {at: why for at, why in reasons if why})
 
     def assets(self) -> list[str]:
         return asset_names(self.meta.get("asset"), len(self))
 
     def missing(self, sensors: Sequence[str]) -> dict[int, list[str]]:
-        """The missing sensors of each usable record that has any."""
+        """The missing sensors of each usable record. A partial one lacks only those it names."""
         found: dict[int, list[str]] = {}
         if not self.is_complete and _has_nan(self.values):
-            rows, places = np.nonzero(np.isnan(self.values))
+            to_come = is_absent(self.values) & is_partial(self.values)[:, None]
+            rows, places = np.nonzero(np.isnan(self.values) & ~to_come & ~is_unchanged(self.values))
             for row, place in zip(rows.tolist(), places.tolist(), strict=True):
                 if row not in self.rejected:
                     found.setdefault(row, []).append(sensors[place])
@@ -97,20 +104,48 @@ def validated(
     columns: Columns,
     rejected: Mapping[int, str] = {},
 ) -> Batch:
-    """Turn `missing_values` into NaN, and reject records with under half of the sensors."""
+    """Turn `missing_values` into NaN, and reject the records that no other record can complete."""
     if columns.missing_values:
         values = np.where(np.isin(values, columns.missing_values), np.nan, values)
     if not _has_nan(values):
         return Batch(values, meta, rejected, is_complete=True)
-    width, gaps = values.shape[1], np.isnan(values)
-    needed = max(2, math.ceil(width / 2))
-    reasons = {
-        row: f"no value for {listing(list(compress(columns.sensors, gaps[row].tolist())))}; "
+    absent = is_absent(values)
+    stands_alone = ~(absent | is_unchanged(values)).any(axis=1) | absent.all(axis=1)
+    reasons = too_few_readings(values, np.flatnonzero(stands_alone), columns.sensors)
+    return Batch(
+        values, meta, {**rejected, **{x: reasons[x] for x in reasons if x not in rejected}}
+    )
+
+
+def too_few_readings(values: Floats, rows: Ints, sensors: Sequence[str]) -> dict[int, str]:
+    """The reason for each of these rows that holds too few readings for a score."""
+    width, gaps = len(sensors), np.isnan(values)
+    needed = readings_needed(width)
+    return {
+        row: f"no value for {listing(list(compress(sensors, gaps[row].tolist())))}; "
         f"a score needs {needed} of the {width} sensors"
-        for row in np.flatnonzero(gaps.sum(axis=1) > width - needed).tolist()
-        if row not in rejected
+        for row in rows[gaps.sum(axis=1)[rows] > width - needed].tolist()
     }
-    return Batch(values, meta, {**rejected, **reasons})
+
+
+def readings_needed(width: int) -> int:
+    return max(2, math.ceil(width / 2))
+
+
+def is_partial(values: Floats) -> Mask:
+    """Which records name too few sensors for a score of their own."""
+    partial: Mask = (~is_absent(values)).sum(axis=1) < readings_needed(values.shape[1])
+    return partial
+
+
+def is_absent(values: Floats) -> Mask:
+    absent: Mask = values.view(np.uint64) == _MARKS[0]
+    return absent
+
+
+def is_unchanged(values: Floats) -> Mask:
+    unchanged: Mask = values.view(np.uint64) == _MARKS[1]
+    return unchanged
 
 
 def _has_nan(values: Floats) -> bool:

@@ -27,6 +27,11 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
             for role, alias in aliases.items()
         }
 
+    @property
+    def period(self) -> float | None:
+        """The seconds between an asset's rows, where a model is at hand that knows them."""
+        return None
+
     def names(self) -> dict[str, Any]:
         """The fields of this class, without those that a subclass adds."""
         return {name: getattr(self, name) for name in Columns.__struct_fields__}

@@ -1,13 +1,25 @@
 """The stages that a decoded record goes through, in a file as on the stream."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
 
 from latentwatch.batch import Batch, Floats
+from latentwatch.feeds.aligned import Aligned
+from latentwatch.feeds.feeds import Delivery
+from latentwatch.formats.local_time import Times
 from latentwatch.incidents.tracker import Tracker
 from latentwatch.incidents.types import Incident
 from latentwatch.model.model import Model
 from latentwatch.model.scores import Scores
-from latentwatch.model.state import History
+from latentwatch.state import History
+
+
+class Verdicts(NamedTuple):
+    rows: Aligned
+    scores: Scores  # of those rows
+    incidents: list[Incident]
 
 
 @dataclass
@@ -16,14 +28,15 @@ class Pipeline:
     threshold: float
     tracker: Tracker | None  # None: follow no incidents
     history: History = field(default_factory=History)
+    arrivals_of: Callable[[Aligned], Floats] = attrgetter("arrivals")  # a file must make them up
 
-    def run(self, batch: Batch, seconds: Floats, arrivals: Floats) -> tuple[Scores, list[Incident]]:
-        """`seconds` is each record's own time, and `arrivals` is when it was received."""
-        model, history = self.model, self.history if self.model.has_history else None
-        aligned = model.aligner.align(batch, history, seconds)
-        prepared = model.preprocessor.prepare(aligned)
-        scores = model.scorer.score(batch, prepared, self.threshold)
+    def run(self, batch: Batch, times: Times, delivery: Delivery) -> Verdicts:
+        model = self.model
+        rows, groups = model.aligner.align(batch, times, self.history, delivery)
+        prepared = model.preprocessor.prepare(groups)
+        scores = model.scorer.score(rows.batch, prepared, self.threshold)
         attribution = scores.attribution
         if self.tracker is None:
-            return scores, []
-        return scores, self.tracker.update(scores, attribution, seconds, arrivals)
+            return Verdicts(rows, scores, [])
+        incidents = self.tracker.update(scores, attribution, rows, self.arrivals_of(rows))
+        return Verdicts(rows, scores, incidents)

@@ -22,9 +22,13 @@ def by_slot(rows: Ints, slots: Ints) -> Ints:
 
 
 class Runs:
-    """Rows that are sorted by slot: one run for each asset."""
+    """Rows that are sorted by slot: one run for each asset.
 
-    def __init__(self, slots: Ints) -> None:
+    A row that is not among `moves` sees the state that earlier rows left, and changes nothing.
+    """
+
+    def __init__(self, slots: Ints, moves: Mask | None = None) -> None:
+        self.moves = moves
         self.is_first = np.ones(len(slots), bool)
         np.not_equal(slots[1:], slots[:-1], out=self.is_first[1:])
         self.firsts = np.flatnonzero(self.is_first)
@@ -34,6 +38,8 @@ class Runs:
 
     def advance_last(self, values: NDArray[Any], last: NDArray[Any]) -> NDArray[Any]:
         """Return the value before each row, and store each asset's newest in `last`."""
+        if self.moves is not None:
+            return self.advance_held(values, self.moves, last)
         earlier = np.empty_like(values)
         earlier[1:] = values[:-1]
         earlier[self.firsts] = last[self.slots]
@@ -53,36 +59,53 @@ class Runs:
         before: NDArray[Any] = series.take(sources[at - 1], axis=0)
         return before
 
-    def advance_count(self, restarts: Mask, counts: NDArray[Any]) -> Ints:
-        """Return how many rows precede each row since the last restart, and update `counts`."""
+    def advance_count(
+        self, restarts: Mask, counts: NDArray[Any], steps: Ints | None = None
+    ) -> Ints:
+        """Return how many rows precede each row since the last restart, and update `counts`.
+
+        A row counts `steps` times, if they are given.
+        """
         column = (-1,) + (1,) * (restarts.ndim - 1)  # each column of a matrix counts on its own
         rows = np.arange(len(restarts)).reshape(column)
+        if self.moves is not None:
+            restarts, steps = restarts & self.moves, self.moves * (1 if steps is None else steps)
         restart = np.maximum.accumulate(np.where(restarts, rows, -1))
         first = self.firsts[self.run].reshape(column)
+        has_restarted = restart >= first
+        if steps is not None:
+            rows = np.cumsum(steps) - steps
+            restart, first = rows[restart], rows[first]
         ages: Ints = np.where(
-            restart >= first, rows - restart, rows - first + counts[self.slots][self.run]
+            has_restarted, rows - restart, rows - first + counts[self.slots][self.run]
         )
-        counts[self.slots] = ages[self.lasts] + 1
+        counts[self.slots] = ages[self.lasts] + (1 if steps is None else steps[self.lasts])
         return ages
 
     def advance_window(
-        self, values: NDArray[Any], windows: NDArray[Any], unfinished: Mask | None = None
+        self, values: NDArray[Any], windows: NDArray[Any]
     ) -> tuple[NDArray[Any], Ints]:
         """Return `series` and `at`, such that `series[at - k]` is each row's kth predecessor.
 
-        `windows` is (slots, lags, ...). It gets each asset's newest rows, but no `unfinished` one.
+        `windows` is (slots, lags, ...), and gets each asset's newest rows.
         """
-        lags = np.arange(-windows.shape[1], 0)
-        at = np.arange(len(values)) + len(lags) * (self.run + 1)
+        lags, moves = np.arange(-windows.shape[1], 0), self.moves
+        at = np.arange(len(values)) if moves is None else np.cumsum(moves) - moves
+        at += len(lags) * (self.run + 1)
         series = np.empty((at[-1] + 1, *values.shape[1:]), windows.dtype)
-        series[at] = values
+        if moves is None:
+            series[at] = values
+        else:
+            series[at[moves]] = values[moves]
         series[at[self.firsts, None] + lags] = windows.take(self.slots, axis=0)
-        ends = at[self.lasts] + 1 if unfinished is None else at[self.lasts] + ~unfinished
+        ends = at[self.lasts] + (1 if moves is None else moves[self.lasts])
         windows[self.slots] = series.take(ends[:, None] + lags, axis=0)
         return series, at
 
     def advance_sum(self, values: Floats, sums: Floats) -> Floats:
         """Return the sum of each row's predecessors, and add the rows to `sums`."""
+        if self.moves is not None:
+            values = values * self.moves[:, None]
         before = np.cumsum(values, axis=0) - values
         before += (sums[self.slots] - before[self.firsts])[self.run]
         sums[self.slots] = before[self.lasts] + values[self.lasts]

@@ -25,7 +25,7 @@ def test_a_frame_gives_the_events_that_offline_scoring_predicts(service, model):
 
 def test_rejections_are_indexed_over_all_the_requests(service):
     records = numbered(HEALTHY, 2500)
-    records[2222] = {"flow": 1}
+    records[2222] = {"flux": 1}
     records[1111] = without(HEALTHY, "flow")
     for data in (records, pd.DataFrame(records)):
         sent = service.client.send(data)

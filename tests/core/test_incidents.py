@@ -5,7 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentwatch import History
+from latentwatch.feeds.feeds import Delivery
 from latentwatch.formats.frame import seconds, to_batch
+from latentwatch.formats.local_time import Times
 from latentwatch.incidents.tracker import Tracker
 from latentwatch.incidents.types import Rules
 from latentwatch.pipeline import Pipeline
@@ -30,7 +32,9 @@ def track(model, table, cuts=(), **rules):
             tracker.load(saved)
         batch = to_batch(table[rows], model.manifest, ["asset"])
         times = seconds(table[rows], model.manifest)
-        entries += Pipeline(model, model.threshold, tracker, history).run(batch, times, times)[1]
+        entries += Pipeline(model, model.threshold, tracker, history).run(
+            batch, Times(times), Delivery(times)
+        )[2]
         saved = tracker.to_bytes(tracker.history.assets)
     return entries
 

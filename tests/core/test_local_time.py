@@ -11,11 +11,11 @@ import pytest
 
 from latentwatch import LatentwatchError, Model
 from latentwatch.batch import Batch
+from latentwatch.feeds.clock_changes import ClockChanges
 from latentwatch.formats.series import read_times
 from latentwatch.formats.timestamps import meanings, to_times
-from latentwatch.model.clock_changes import ClockChanges
-from latentwatch.model.state import History
 from latentwatch.simulator import simulate
+from latentwatch.state import History
 from latentwatch.tables.reader import Reader
 from latentwatch_service.storage.settings import Settings
 from latentwatch_training import Recipe

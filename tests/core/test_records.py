@@ -56,7 +56,8 @@ def test_a_value_is_read_as_a_person_would(text, value):
 @pytest.mark.parametrize(
     ("record", "reason"),
     [
-        ('{"b": 2}', "no value for 'a'; a score needs 2 of the 2 sensors"),
+        ('{"c": 2}', "no value for 'a', 'b'; a score needs 2 of the 2 sensors"),
+        ('{"sensor": "c", "value": 2}', "the model has no sensor 'c'"),
         ('{"a": null, "b": 2}', "no value for 'a'"),
         ('{"a": NaN, "b": "Bad"}', "no value for 'a', 'b'"),
         ('{"a": 1, "b": 2, "asset": {}}', "'asset' must be a number or text"),

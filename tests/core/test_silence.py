@@ -1,11 +1,16 @@
 """Which assets can fall silent. Arrivals are given, so that hours take no time."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from latentwatch import History
 from latentwatch.batch import Batch
+from latentwatch.feeds.feeds import Delivery
+from latentwatch.formats.local_time import Times
 from latentwatch.incidents.tracker import Tracker
 from latentwatch.incidents.types import Rules
 from latentwatch.pipeline import Pipeline
@@ -15,6 +20,7 @@ from tests.records import SENSORS
 NOW = 1_800_000_000.25
 VALUES = simulate(600, pumps=1, seed=4).select(SENSORS).to_numpy()
 STEPS = np.arange(600.0)
+HISTORIES = defaultdict(History)  # by tracker
 
 
 @pytest.fixture
@@ -27,7 +33,9 @@ def feed(model, tracker, times, arrivals, cuts=()):
     entries = []
     for rows in np.split(np.arange(len(times)), sorted(cuts)):
         batch = Batch(VALUES[rows], {"asset": ["a"] * len(rows)})
-        entries += Pipeline(model, 1e30, tracker).run(batch, times[rows], arrivals[rows])[1]
+        entries += Pipeline(model, 1e30, tracker, HISTORIES[tracker]).run(
+            batch, Times(times[rows]), Delivery(arrivals[rows])
+        )[2]
     return [entry.state for entry in entries if entry.kind == "silent"]
 
 

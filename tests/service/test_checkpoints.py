@@ -109,7 +109,9 @@ def three_slots():
 def test_dead_assets_give_way_to_new_ones_and_live_ones_make_a_problem(redis, name, three_slots):
     def send(assets, record):
         with Client(redis_url=redis.url, detector=name) as client:
-            client.send([record | {"asset": asset, "time": time.time()} for asset in assets])
+            now = {"time": time.time()}  # records of one time differ, or they would be repeats
+            records = (record | {"speed": record["speed"] + n} | now for n in range(len(assets)))
+            client.send([x | {"asset": asset} for x, asset in zip(records, assets, strict=True)])
 
     def entries(detector):
         found = bodies(redis, detector.store.keys.incidents)

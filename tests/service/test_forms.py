@@ -16,6 +16,7 @@ from latentwatch.columns import Columns
 from latentwatch.formats import block
 from latentwatch.formats.frame import seconds, to_batch
 from latentwatch.formats.json import JsonReader
+from latentwatch.formats.local_time import Times
 from latentwatch.formats.timestamps import to_seconds
 from latentwatch.simulator import simulate
 from latentwatch.tables.sources import as_table
@@ -26,7 +27,7 @@ from tests.records import FAULTY, SENSORS
 # With three decimals, 55.123 could also be a table's way to write 55123.
 PLANT = (simulate(8, pumps=1, seed=2).select(SENSORS) + 0.0001).to_dicts()
 START = datetime(2026, 1, 31, 8, tzinfo=UTC)
-WORDS = ["", "Bad", "n/a", "NaN", "I/O Timeout", "unavailable", "?", "no; not now"]
+WORDS = ["", "Bad", "n/a", "NaN", "null", "I/O Timeout", "unavailable", "?", "no; not now"]
 SPELLINGS = [str, str.upper, str.title, " {} ".format, lambda name: f"{name[0]} {name[1:]}"]
 NUMBERS = [
     float,
@@ -69,6 +70,11 @@ def text(value):
     return "" if value is None else str(value)
 
 
+def said(record):
+    """What an empty cell is to a table, a key that is left out is to JSON."""
+    return {key: value for key, value in record.items() if value is not None}
+
+
 def as_csv(keys, rows, separator):
     file = io.StringIO()
     csv.writer(file, delimiter=separator).writerows([keys, *([x[k] for k in keys] for x in rows)])
@@ -85,7 +91,7 @@ def as_frame(keys, rows):
 
 def as_telegraf(row):
     plain = {"".join(key.lower().split()): key for key in row}
-    fields = {plain[name]: row[plain[name]] for name in SENSORS}
+    fields = said({plain[name]: row[plain[name]] for name in SENSORS})
     tags = {plain["asset"]: row[plain["asset"]]}
     return {"name": "pump", "tags": tags, "fields": fields, "timestamp": row[plain["time"]]}
 
@@ -93,9 +99,9 @@ def as_telegraf(row):
 def every_form(keys, rows, model, folder):
     """The name, batch and times of each form."""
     reader, frame = JsonReader(model.manifest), as_frame(keys, rows)
-    lines = [json.dumps({key: row[key] for key in keys}).encode() for row in rows]
+    lines = [json.dumps(said({key: row[key] for key in keys})).encode() for row in rows]
     bodies = {
-        "JSON": json.dumps(rows).encode(),
+        "JSON": json.dumps(list(map(said, rows))).encode(),
         "JSON Lines": b"\n".join(lines),
         "Telegraf": json.dumps({"metrics": list(map(as_telegraf, rows))}).encode(),
         "CSV": as_csv(keys, rows, ","),
@@ -124,7 +130,7 @@ def every_form(keys, rows, model, folder):
 def test_any_record_gets_the_same_verdict_in_every_form(model, tmp_path, sent):
     expected = None
     for form, batch, times in every_form(*sent, model, tmp_path):
-        scores = model.score_batch(batch, model.threshold, History(), times)
+        scores = model.score_batch(batch, model.threshold, History(), Times(times))
         usable = [row for row in range(len(batch)) if row not in batch.rejected]
         verdict = {
             "scores": pytest.approx(np.nan_to_num(scores.score, nan=-1).tolist(), 1e-6),

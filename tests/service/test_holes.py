@@ -261,7 +261,7 @@ def test_dead_letters_can_be_sent_again_once_a_model_can_score_them(redis, name,
     with Service(redis, name=name) as service:
         redis.client.xadd(service.key("records"), late)
         redis.client.xadd(service.key("records"), {"body": "junk"})
-        assert service.drained()["dead_letters"] == 2
+        wait_for(lambda: service.drained()["dead_letters"] == 2)
         assert service.client.resend_dead_letters() == {"resent": 0, "kept": 2}
         service.stop(signal.SIGTERM)
     with Service(redis, "--replace-sensors", name=name, model=tmp_path / "other.onnx") as service:

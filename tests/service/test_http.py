@@ -86,7 +86,7 @@ def test_one_bad_record_among_a_thousand_fails_alone(service):
 @pytest.mark.parametrize("path", ["/v1/records", "/v1/score"])
 @pytest.mark.parametrize(
     ("body", "message"),
-    [({"flow": 1}, "no value for 'speed'"), (b"{", "not JSON"), (b"", "not JSON")],
+    [({"flux": 1}, "no value for 'speed'"), (b"{", "not JSON"), (b"", "not JSON")],
 )
 def test_nothing_usable_is_a_422_with_the_cause(service, path, body, message):
     reply = service.post(path, body)

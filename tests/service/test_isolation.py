@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentwatch import Client
+from latentwatch.feeds.feeds import Delivery
 from latentwatch.formats import block, pairs
 from latentwatch.formats.json import JsonReader
 from latentwatch.incidents.tracker import Tracker
@@ -18,7 +19,7 @@ from latentwatch_service.monitoring.metrics import Metrics
 from latentwatch_service.storage.settings import Settings
 from latentwatch_service.worker import checkpoint
 from latentwatch_service.worker.entries import decode_entries
-from latentwatch_service.worker.events import dead_letters
+from latentwatch_service.worker.events import Sources, dead_letters
 from latentwatch_service.worker.pipeline import PartitionPipeline
 from latentwatch_service.worker.step import Step
 from tests.inprocess import kinds, until, with_worker
@@ -101,9 +102,10 @@ def test_an_error_of_the_commit_script_counts_as_a_failure(redis, name, model):
 def test_an_array_that_is_rejected_whole_is_kept_whole(model):
     body = json.dumps([HEALTHY] * 50)
     entries, failed = [(b"1-0", [b"body", body.encode()])], {b"1-0": "why"}
-    [letter] = dead_letters(
-        0, decode_entries(entries, JsonReader(model.manifest), failed), model.manifest
-    )
+    entry_batch = decode_entries(entries, JsonReader(model.manifest), failed)
+    pipeline = PartitionPipeline(LoadedSettings.of(Settings(model=model.id, given=model.id), model))
+    result = pipeline.run(entry_batch.batch, Delivery(entry_batch.arrivals))
+    [letter] = dead_letters(Sources(0, entry_batch, model.manifest), result)
     assert json.loads(letter)["original"] == body
 
 
@@ -121,12 +123,12 @@ numbers = st.floats() | st.integers() | st.sampled_from([1e38, -1e300, 1e15, 2**
 anything = st.recursive(
     st.none() | st.booleans() | numbers | st.text(max_size=12), st.lists, max_leaves=3
 )
-times = anything | st.datetimes().map(str) | st.floats(1.7e9, 1.7e9 + 1e4)
+times = anything | st.datetimes().map(str) | st.floats(1.7e9, 1.7e9 + 1e4) | st.integers(0, 30)
 assets = st.sampled_from(["a", "", 0, 1.5, True, None, -(2**63), 2**64, "\0"]) | anything
 records = st.builds(
     lambda base, odd, meta: base | odd | meta,
-    st.sampled_from([HEALTHY, FAULTY]),
-    st.dictionaries(st.sampled_from(SENSORS), anything, max_size=3),
+    st.sampled_from([HEALTHY, FAULTY, {}, {"sensor": "flow", "value": 55}]),
+    st.dictionaries(st.sampled_from([*SENSORS, "value", "quality"]), anything, max_size=3),
     st.fixed_dictionaries({}, optional={"asset": assets, "time": times, "id": anything}),
 )
 fields = st.one_of(
@@ -149,7 +151,9 @@ def test_no_entries_make_a_step_fail_or_write_what_cannot_be_read_back(model, ba
         while entries:
             done = Step(live, 0, Metrics("fuzz")).run(entries, 1e30)
             output, entries = done.output, entries[len(done.entry_batch.entries) :]
-            assert output.scored + len(output.dead_letters) == len(done.entry_batch.batch)
+            if done.entry_batch.batch.is_complete and not done.result.aligned.origins:
+                verdicts = output.scored + len(output.dead_letters) + output.repeats
+                assert verdicts == len(done.entry_batch.batch)
             assert all(np.isfinite(json.loads(event)["score"]) for event in output.events)
             for chunk in output.checkpoint:
                 restored.load(checkpoint.decode(chunk))

@@ -109,7 +109,7 @@ def test_open_incidents_come_worst_first_in_pages_and_entries_can_be_filtered(re
         for asset in np.random.default_rng(0).permutation(120).tolist()
     ]
     with Service(redis, name=name) as service:
-        service.client.send(fleet * 3)
+        service.client.send([x | {"speed": x["speed"] + n} for n in range(3) for x in fleet])
         service.drained()
 
         def get(path, **query):

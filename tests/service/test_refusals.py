@@ -26,7 +26,7 @@ def messages(service, kind):
 
 def test_rejected_records_of_both_routes_are_one_problem(own):
     for path in ("/v1/records", "/v1/score"):
-        assert own.post(path, [HEALTHY, {"flow": 1}, {}]).is_success
+        assert own.post(path, [HEALTHY, {"flux": 1}, {}]).is_success
     wait_for(lambda: messages(own, "records_rejected").startswith("4 record(s) were rejected"))
 
 

@@ -112,7 +112,7 @@ def test_the_client_writes_straight_to_redis_with_no_service_running(redis, name
         first.stop()
     with Client(redis_url=redis.url, detector=name) as client:
         assert client.send(PLANT).accepted == len(PLANT)
-        assert list(client.send([FAULTY, {"flow": 1}]).rejected) == [1]
+        assert list(client.send([FAULTY, {"flux": 1}]).rejected) == [1]
     with Service(redis, name=name) as service:
         assert service.drained()["anomalies"] == model.score(PLANT).is_anomaly.sum() + 1
     with (

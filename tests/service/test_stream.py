@@ -44,7 +44,7 @@ def test_a_bad_entry_becomes_a_dead_letter_and_the_next_is_scored(
             together.xadd(service.key("records"), entry)
         together.execute()
     service.drained()
-    [letter] = service.client.dead_letters()
+    [letter] = wait_for(lambda: list(service.client.dead_letters()))
     assert reason in letter["reason"]
     assert original in letter["original"]
     assert len(list(service.client.events())) == 2

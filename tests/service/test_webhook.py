@@ -1,3 +1,4 @@
+import asyncio
 import json
 import signal
 import threading

@@ -1,7 +1,8 @@
 """A block: many records in one binary message, with their column names.
 
 The layout is `MAGIC`, the header's length as a little-endian uint32, the header as JSON, then
-the readings row by row as little-endian float64.
+the readings row by row as little-endian float64. NaN is a missing reading, but for the two
+that `batch.py` gives another meaning.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
-from latentwatch.batch import Batch, Floats, Scalar
+from latentwatch.batch import ABSENT, Batch, Floats, Scalar
 from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.records import layout_of
@@ -55,7 +56,7 @@ def decode(content: bytes, columns: Columns) -> Batch:
     places = {key: place for place, key in enumerate(sensors) if key not in meta}
     layout = layout_of(columns, (*places, *meta))
     if layout.reading_keys != list(sensors):
-        values = np.column_stack([values, np.full(len(values), np.nan)])
+        values = np.column_stack([values, np.full(len(values), ABSENT)])
         values = values[:, [places.get(key, -1) for key in layout.reading_keys]]
     blank = [None] * len(values)
     return layout.batch(values, {key: meta.get(key, blank) for key in layout.meta_keys})

@@ -6,7 +6,6 @@ the decoder its keys.
 """
 
 import codecs
-import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 from msgspec.structs import astuple
 from pydantic_core import from_json
 
-from latentwatch.batch import Batch, Scalar
+from latentwatch.batch import ABSENT, Batch, Scalar
 from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError, TooLargeError
 from latentwatch.formats import telegraf
@@ -67,7 +66,8 @@ class JsonReader:
             return None
 
     def _learn(self, layout: Layout) -> None:
-        if not layout.reading_keys or set(layout.fields) <= set(self._decoder.layout.fields):
+        has_readings = layout.reading_keys or layout.has_single_readings
+        if not has_readings or set(layout.fields) <= set(self._decoder.layout.fields):
             return
         most = len(self.columns.sensors) + MAX_IGNORED_KEYS
         keys = (*layout.fields, *self._learned)  # other senders may use the earlier keys
@@ -83,7 +83,7 @@ class _Decoder:
         kinds: dict[str, Any] = dict.fromkeys(layout.fields, (msgspec.Raw, None))  # not decoded
         kinds |= dict.fromkeys(telegraf.NESTED_KEYS & kinds.keys(), (Scalar, None))
         kinds |= dict.fromkeys(layout.meta_keys, (Scalar, None))
-        kinds |= dict.fromkeys(layout.reading_keys, (float | str | bool | None, math.nan))
+        kinds |= dict.fromkeys(layout.reading_keys, (float | str | bool | None, ABSENT))
         fields: list[Any] = [(f"f{place}", *kind) for place, kind in enumerate(kinds.values())]
         # A name that needs escapes gets a placeholder, so a record with that key does not fit.
         keys = {

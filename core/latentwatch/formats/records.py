@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from latentwatch.batch import Batch, Floats, Scalar, validated
+from latentwatch.batch import ABSENT, Batch, Floats, Scalar, is_absent, validated
 from latentwatch.columns import Columns
-from latentwatch.formats.names import spellings
+from latentwatch.formats.names import fold, spellings
 from latentwatch.formats.numbers import read_number
+from latentwatch.formats.quality import is_bad
 from latentwatch.limits import MAX_NAME_LENGTH, check_table_size
 
 Row = tuple[Any, ...]  # a value for each of `Layout.fields`. The ignored ones may be left off.
@@ -25,7 +26,8 @@ _MAX_CACHED_CHARACTERS = 100_000
 class Layout:
     """Which of a sender's keys hold which of the model's sensors and meta roles.
 
-    If several keys spell one name, each record takes the first that holds a value.
+    If several keys spell one name, each record takes the first that holds a value. A record may
+    also be a single reading, which names its sensor under the key `sensor`.
     """
 
     def __init__(self, columns: Columns, keys: Sequence[str]) -> None:
@@ -40,7 +42,15 @@ class Layout:
         }
         self._date_keys = found[columns.time_column or "time"]
         self.clock_keys = found[columns.clock_column] if columns.clock_column else []
-        self.meta_keys = list(dict.fromkeys(chain(*self.roles.values(), self.clock_keys)))
+        self.role_keys = list(dict.fromkeys(chain(*self.roles.values(), self.clock_keys)))
+        taken = readings.union(self.role_keys)
+        plain = {fold(key): key for key in reversed(keys) if key not in taken}
+        self._name_key, self._value_key = plain.get("sensor"), plain.get("value")
+        self._quality_key = plain.get("quality")
+        self.has_single_readings = bool(self._name_key and self._value_key)
+        named = [self._name_key, self._value_key] if self.has_single_readings else []
+        self.single_keys = list(filter(None, [*named, self._quality_key]))
+        self.meta_keys = self.role_keys + self.single_keys
         self.fields = list(dict.fromkeys(chain(self.reading_keys, self.meta_keys, keys)))
 
         places = {key: place for place, key in enumerate(self.reading_keys)}
@@ -56,14 +66,17 @@ class Layout:
         rejected: Mapping[int, str] = {},
         roles: Iterable[str] | None = None,
     ) -> Batch:
-        """`readings` has a column for each of `reading_keys`, and `cells` for the `roles`' keys."""
-        rejected = dict(rejected)
-        cells = {key: _checked(key, column, rejected) for key, column in cells.items()}
+        """`readings` has a column for each of `reading_keys`. `cells` has one for each of the
+        `roles`' keys and of `single_keys`."""
+        rejected, values = dict(rejected), self._by_sensor(readings)
+        if self.single_keys and np.isnan(values).any():
+            values = self._with_single_readings(values.copy(), cells, rejected)
+        cells = {key: _checked(key, cells[key], rejected) for key in self.role_keys if key in cells}
         meta = {
             role: self.merged(role, cells) or [None] * len(readings)
             for role in (self.roles if roles is None else roles)
         }
-        return validated(self._by_sensor(readings), meta, self.columns, rejected)
+        return validated(values, meta, self.columns, rejected)
 
     def batch_of_rows(self, rows: Sequence[Row], rejected: Mapping[int, str] = {}) -> Batch:
         width = len(self.reading_keys)
@@ -89,10 +102,31 @@ class Layout:
         if self._in_order:
             return readings
         if self.absent:  # their source is -1, the column that is added here
-            readings = np.column_stack([readings, np.full(len(readings), np.nan)])
+            readings = np.column_stack([readings, np.full(len(readings), ABSENT)])
         values = readings.take(self._preferred_columns, axis=1)
         for sensor, source in self._fallback_columns:
-            np.copyto(values[:, sensor], readings[:, source], where=np.isnan(values[:, sensor]))
+            fills = np.isnan(values[:, sensor]) & ~is_absent(readings[:, source])
+            np.copyto(values[:, sensor], readings[:, source], where=fills)
+        return values
+
+    def _with_single_readings(
+        self, values: Floats, cells: Mapping[str, Sequence[Any]], rejected: dict[int, str]
+    ) -> Floats:
+        """Put each `value` under its `sensor`, and apply the `quality` of single readings."""
+        if self._name_key and self._value_key:
+            names = [x if x is None else str(x) for x in cells[self._name_key]]
+            found = spellings(self.columns, filter(None, names))
+            places = {x: at for at, name in enumerate(self.columns.sensors) for x in found[name]}
+            for row in np.flatnonzero(is_absent(values).all(axis=1)).tolist():
+                if (name := names[row]) in places:
+                    values[row, places[name]] = read_number(cells[self._value_key][row])
+                elif name:
+                    rejected.setdefault(row, f"the model has no sensor {name[:100]!r}")
+        if self._quality_key:
+            named, flags = ~is_absent(values), cells[self._quality_key]
+            singles = np.flatnonzero(named.sum(axis=1) == 1).tolist()
+            bad = [row for row in singles if flags[row] is not None and is_bad(flags[row])]
+            values[bad, named[bad].argmax(axis=1)] = np.nan
         return values
 
 
@@ -142,7 +176,9 @@ def read_records(records: Sequence[object], columns: Columns) -> tuple[Batch, La
         for row, record in enumerate(records)
         if not isinstance(record, dict)
     }
-    return layout.batch_of_rows([tuple(map(x.get, keys)) for x in objects], rejected), layout
+    defaults = [ABSENT] * len(layout.reading_keys) + [None] * len(layout.meta_keys)
+    rows = [tuple(map(x.get, keys, defaults)) for x in objects]
+    return layout.batch_of_rows(rows, rejected), layout
 
 
 def _matrix(rows: Sequence[Row], width: int) -> Floats:
@@ -162,8 +198,13 @@ def _pack_any(row: Row, width: int, packer: struct.Struct) -> bytes:
     try:
         return packer.pack(*row)
     except struct.error:
-        readings = [x if type(x) is float else read_number(x) for x in row[:width]]
+        readings = [x if type(x) is float else _read_cell(x) for x in row[:width]]
         return packer.pack(*readings, *row[width:])
+
+
+def _read_cell(value: object) -> float:
+    """Empty text says nothing, like an empty cell of a table."""
+    return ABSENT if isinstance(value, str) and not value.strip() else read_number(value)
 
 
 def _first_filled(columns: Sequence[Sequence[Scalar]]) -> Sequence[Scalar]:

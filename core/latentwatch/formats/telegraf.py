@@ -4,6 +4,7 @@ from typing import Any
 
 from latentwatch.columns import Columns
 from latentwatch.formats.names import fold
+from latentwatch.formats.quality import is_bad
 from latentwatch.formats.records import layout_of
 from latentwatch.limits import check_table_size
 
@@ -33,7 +34,7 @@ def flatten(content: Any, columns: Columns) -> list[Any]:
         tags = item["tags"] if isinstance(item.get("tags"), dict) else {}
         folded = {fold(tag): value for tag, value in tags.items()}
         asset = next((folded[tag] for tag in asset_tags if folded.get(tag, "") != ""), None)
-        readings, series = _readings(item, sensors), repr((asset, item.get("timestamp")))
+        readings, series = _readings(item, folded, sensors), repr((asset, item.get("timestamp")))
         record = open_records.get(series)
         if record is None or not record.keys().isdisjoint(readings):
             record = open_records[series] = {"asset": asset, "time": item.get("timestamp")}
@@ -48,11 +49,14 @@ def _holds(content: Any, key: str, kind: type, columns: Columns) -> bool:
     return is_nested and len(layout_of(columns, content).reading_keys) < 2
 
 
-def _readings(item: dict[str, Any], sensors: set[str]) -> dict[str, Any]:
+def _readings(item: dict[str, Any], tags: dict[str, Any], sensors: set[str]) -> dict[str, Any]:
     """The fields that are sensors, by their own name or with the measurement's."""
-    readings, measurement = {}, str(item.get("name"))[:1000]
+    readings, measurement, quality = {}, str(item.get("name"))[:1000], tags.get("quality")
     for field, value in item["fields"].items():
-        names = [field, f"{measurement}_{field}"] + [measurement] * (fold(field) == "value")
+        names = [field, f"{measurement}_{field}"]
+        names += [measurement, str(tags.get("sensor"))] * (fold(field) == "value")
         if sensor := next((name for name in names if fold(name) in sensors), None):
             readings[sensor] = value
-    return readings
+        elif fold(field) == "quality":
+            quality = value
+    return dict.fromkeys(readings) if len(readings) == 1 and is_bad(quality) else readings

@@ -1,10 +1,14 @@
 """Collect a file's incidents, and sum them up."""
 
+from itertools import chain
+
 import msgspec
 import numpy as np
 import polars as pl
 
 from latentwatch.batch import Floats
+from latentwatch.feeds.aligned import Aligned
+from latentwatch.feeds.types import FAR
 from latentwatch.formats.timestamps import FIRST_UNIX_TIME
 from latentwatch.incidents.tracker import Tracker
 from latentwatch.incidents.types import Incident
@@ -25,19 +29,24 @@ class Backtest:
         self.incidents: list[Incident] = []
         self._rows, self._first, self._last = 0, np.inf, -np.inf
 
-    def advance_clock(self, seconds: Floats) -> Floats:
-        """When the next rows arrive: at their own time or a neighbour's, or else one a second."""
+    def advance_clock(self, rows: Aligned) -> Floats:
+        """When rows arrive: at their time or a live neighbour's, or else one a second."""
+        seconds = np.where(rows.is_live & rows.advances, rows.seconds, np.nan)
         arrivals = np.arange(self._rows + 1.0, self._rows + 1 + len(seconds))
         if not np.isnan(seconds).all():
             known = pl.Series(seconds, nan_to_null=True)
             arrivals = known.forward_fill().backward_fill().to_numpy()
+        elif not np.isnan(rows.seconds).all():
+            arrivals = np.full(len(seconds), self._last)
         self._rows += len(seconds)
-        self._first = arrivals.min(initial=self._first)
-        self._last = arrivals.max(initial=self._last)
+        if len(arrivals):  # an asset's first time counts as live, even if it is a stray
+            usual = arrivals[np.abs(arrivals - np.median(arrivals)) < 4 * FAR]
+            self._first, self._last = usual.min(initial=self._first), usual.max(initial=self._last)
         return arrivals
 
     def finish(self) -> tuple[pl.DataFrame, str]:
         """Every entry, and a sentence that sums them up."""
+        self.incidents += chain(*self.tracker.end_backfills(np.inf).values())
         self.incidents += self.tracker.open_silent(self._last)
         rows = [
             msgspec.structs.asdict(x)

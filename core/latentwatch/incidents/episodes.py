@@ -6,41 +6,50 @@ from typing import get_args
 import numpy as np
 
 from latentwatch.batch import Floats, Ints, Mask
+from latentwatch.feeds.aligned import Aligned
 from latentwatch.formats.timestamps import format_time
-from latentwatch.incidents.types import Episode, Incident, Kind, State
+from latentwatch.incidents.types import Episode, Incident, Kind, State, Track
 from latentwatch.model.attribution import SensorShare
 from latentwatch.model.scores import Scores
-from latentwatch.model.state import History, StateArray
 from latentwatch.runs import Runs
+from latentwatch.state import History, StateArray
 
 Change = tuple[int, Incident]  # an entry, with the row that caused it
 
-_OPEN = {kind: StateArray(f"{kind} episodes", (), np.int16) for kind in get_args(Kind)}
+# 1 where an episode is open, so that numpy can find those assets.
+_OPEN = {x: StateArray(f"{x} episodes", (), np.int16) for x in (*get_args(Kind), "backfill")}
+LAST_ALARM = StateArray("last alarm")  # the start of the latest live anomaly incident
 
 
 @dataclass(frozen=True, slots=True)
 class SortedScores:
-    """A scored batch, with its usable rows sorted by asset."""
+    """A scored batch, with the rows that count for incidents sorted by asset."""
 
     scores: Scores
-    assets: list[str]  # these three are by row of the batch
+    aligned: Aligned
+    assets: list[str]  # these four are by row of the batch
     seconds: Floats
     arrivals: Floats
+    steps: Ints
     rows: Ints
     runs: Runs
 
+    @property
+    def is_live(self) -> Mask:
+        return self.aligned.is_live
+
 
 class Episodes:
-    state = tuple(_OPEN.values())  # 1 where an episode is open, so that numpy can find those assets
+    state = (*_OPEN.values(), LAST_ALARM)
 
     def __init__(self, history: History, model_id: str, threshold: float) -> None:
         self.history, self.model_id, self.threshold = history, model_id, threshold
         self.by_asset: dict[str, dict[str, Episode]] = {}
 
-    def get(self, asset: str, kind: Kind) -> Episode | None:
+    def get(self, asset: str, kind: Track) -> Episode | None:
         return self.by_asset.get(asset, {}).get(kind)
 
-    def is_open(self, runs: Runs, kind: Kind) -> Mask:
+    def is_open(self, runs: Runs, kind: Track) -> Mask:
         """For each run, whether its asset has an episode of this kind."""
         is_open: Mask = self.history[_OPEN[kind]][runs.slots] > 0
         return is_open
@@ -49,21 +58,24 @@ class Episodes:
         return self.history[_OPEN[kind]] > 0
 
     def add(self, asset: str, episode: Episode) -> Episode:
-        self.by_asset.setdefault(asset, {})[episode.kind] = episode
-        self.history[_OPEN[episode.kind]][self.history.slot(asset)] = 1
+        self.by_asset.setdefault(asset, {})[episode.track] = episode
+        self.history[_OPEN[episode.track]][self.history.slot(asset)] = 1
         return episode
 
-    def begin(self, batch: SortedScores, row: int, kind: Kind) -> Episode:
+    def begin(
+        self, batch: SortedScores, row: int, kind: Kind, is_backfill: bool = False
+    ) -> Episode:
         assets, started = batch.scores.batch.meta.get("asset"), batch.seconds.item(row)
         asset = assets[row] if assets else None
         if isinstance(asset, int) and abs(asset) >= 2**63:  # too long for MessagePack
             asset = str(asset)
         episode = Episode(kind, asset, started, batch.arrivals.item(row), ended=started)
+        episode.is_backfill, episode.arrived = is_backfill, episode.salt
         return self.add(batch.assets[row], episode)
 
     def remove(self, asset: str, episode: Episode) -> None:
-        self.history[_OPEN[episode.kind]][self.history.slot(asset)] = 0
-        del self.by_asset[asset][episode.kind]
+        self.history[_OPEN[episode.track]][self.history.slot(asset)] = 0
+        del self.by_asset[asset][episode.track]
         if not self.by_asset[asset]:
             del self.by_asset[asset]
 

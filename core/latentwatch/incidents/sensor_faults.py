@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from latentwatch.batch import Floats, Ints, Mask
 from latentwatch.incidents.episodes import Change, Episodes, SortedScores
 from latentwatch.incidents.types import Kind
-from latentwatch.model.manifest import Manifest
-from latentwatch.model.state import StateArray
+from latentwatch.model.manifest import SAMPLED_EVERY, Manifest
 from latentwatch.runs import Runs
+from latentwatch.state import StateArray
 
-EVERY = 7  # records of an asset; a prime, so that few cycles keep step with it
-MISSING_SAMPLES = 4  # in a row
+MISSING_ROWS = 22  # in a row
 
 
 class SensorFaults:
@@ -28,24 +27,29 @@ class SensorFaults:
             StateArray("records", (), int),
             StateArray(f"{key}:look", (len(sensors),)),  # the last sample
             StateArray(f"{key}:same", (len(sensors),), np.int32),  # equal samples in a row
+            StateArray(f"{key}:gap", (len(sensors),), np.int32),  # missing readings in a row
         )
 
     def track(self, batch: SortedScores, episodes: Episodes) -> Iterator[Change]:
-        records, last, counts = map(episodes.history.__getitem__, self.state)
-        ages = batch.runs.advance_count(np.zeros(len(batch.rows), bool), records)
-        places = np.flatnonzero(ages % EVERY == 0)
+        records, last, counts, gap = map(episodes.history.__getitem__, self.state)
+        steps = batch.steps[batch.rows]
+        ages = batch.runs.advance_count(np.zeros(len(steps), bool), records, steps)
+        places = np.flatnonzero(ages % SAMPLED_EVERY < steps)
+        missing_for = _advance_gaps(batch, gap, places)
         if not len(places):
             return
         rows, runs = batch.rows[places], Runs(batch.runs.slots[batch.runs.run[places]])
         samples = batch.scores.batch.values[rows]
         repeats = advance_repeats(samples, runs, last, counts)
         any_open = (episodes.is_open(runs, "missing") | episodes.is_open(runs, "stuck")).any()
-        if repeats.max() < MISSING_SAMPLES - 1 and not any_open:
+        if not (any_open or repeats.any()):
             return
         gaps = np.isnan(samples)
+        held = batch.aligned.held  # a held value is not stuck, and the feed judges it
+        is_sent = ~gaps & ~held.is_held[rows] if held else ~gaps
         faults: dict[Kind, Mask] = {
-            "missing": gaps & (repeats >= MISSING_SAMPLES - 1),
-            "stuck": ~gaps & (repeats >= self._stuck_after),
+            "missing": missing_for >= MISSING_ROWS,
+            "stuck": is_sent & (repeats >= self._stuck_after),
         }
         for kind, faulty in faults.items():
             differs = (faulty != np.roll(faulty, 1, axis=0)).any(axis=1) & ~runs.is_first
@@ -53,6 +57,19 @@ class SensorFaults:
             for sample in np.flatnonzero(differs | starts).tolist():
                 sensors = list(compress(self._sensors, faulty[sample].tolist()))
                 yield from _update(batch, rows.item(sample), episodes, kind, sensors)
+
+
+def _advance_gaps(batch: SortedScores, counts: NDArray[Any], places: Ints) -> Ints:
+    """For each cell of the rows at `places`, for how many rows it has been missing."""
+    runs, readings = batch.runs, batch.scores.batch
+    found, own = np.zeros((len(places), counts.shape[1]), np.intp), counts[runs.slots]
+    counts[runs.slots] = 0
+    if not readings.is_complete:
+        gaps = np.isnan(readings.values)[batch.rows]
+        state = own[:, some := np.flatnonzero(gaps.any(axis=0))]
+        found[:, some] = Runs(runs.run).advance_count(~gaps[:, some], state)[places]
+        counts[runs.slots[:, None], some] = state
+    return found
 
 
 def advance_repeats(samples: Floats, runs: Runs, last: Floats, counts: NDArray[Any]) -> Ints:

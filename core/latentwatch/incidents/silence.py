@@ -11,11 +11,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from latentwatch.batch import Floats, Mask
+from latentwatch.feeds.types import FAR
 from latentwatch.incidents.episodes import Change, Episodes, SortedScores
 from latentwatch.incidents.types import Episode, Incident, Rules
 from latentwatch.model.manifest import Manifest
-from latentwatch.model.state import History, StateArray
 from latentwatch.runs import Runs
+from latentwatch.state import History, StateArray
 
 SHORTEST_SILENCE = 60.0  # seconds, unless the rules give one
 PACE_TOLERANCE = 0.3  # of the time between two deliveries
@@ -23,9 +24,11 @@ SLOW_FACTOR = 3  # a slow feed's intervals are this many periods, and its silenc
 MAX_INTERRUPTIONS = 32
 
 LAST_TIME, LAST_ARRIVAL = StateArray("time"), StateArray("arrived")
+LAST_HEARD = StateArray("heard")  # the arrival of an early or late row, which only shows life
 FIRST_ARRIVAL, IS_LIVE = StateArray("began"), StateArray("live", (), bool)
 DELIVERY = StateArray("delivery", (2,))  # arrival and offset of the latest second's first record
 CLOCK_OFFSET = StateArray("clock offset")  # arrival less time, when they last kept pace
+PATIENCE = StateArray("patience")  # seconds for which a feed by exception may send nothing
 INTERVALS = StateArray("intervals", (2,))  # the last two between its times, newest first
 
 
@@ -48,7 +51,17 @@ class Interruptions:
 
 
 class Silence:
-    state = LAST_TIME, LAST_ARRIVAL, FIRST_ARRIVAL, IS_LIVE, DELIVERY, CLOCK_OFFSET, INTERVALS
+    state = (
+        LAST_TIME,
+        LAST_ARRIVAL,
+        FIRST_ARRIVAL,
+        IS_LIVE,
+        DELIVERY,
+        CLOCK_OFFSET,
+        INTERVALS,
+        LAST_HEARD,
+        PATIENCE,
+    )
 
     def __init__(self, manifest: Manifest, rules: Rules, interruptions: Interruptions) -> None:
         gap, given = manifest.conditioning.max_gap, rules.silent_seconds
@@ -56,7 +69,7 @@ class Silence:
         by_model = max(gap, SHORTEST_SILENCE) if gap else math.inf
         self.seconds = by_model if given is None else given or math.inf
         self._slow = max(SLOW_FACTOR * period, (gap or 0) / 2)  # seconds between records
-        self._interruptions = interruptions
+        self._interruptions, self._is_given = interruptions, given is not None
 
     def track(
         self, batch: SortedScores, episodes: Episodes, counts: Counter[str]
@@ -73,12 +86,15 @@ class Silence:
         was_live = runs.advance_last(live, history[IS_LIVE])
         # The step from a replay to live records, or of a clock that is put forward, is no gap.
         same_clock = np.where(seconds == arrivals, was_live, live == was_live) & (arrived != 0)
+        same_clock &= (seconds - earlier < FAR) & ~batch.aligned.is_filled[rows]
         intervals = np.where(same_clock, seconds - earlier, 0)
         last = runs.advance_held(intervals, intervals > 0, history[INTERVALS][:, 0])
         usual = _usual(last, runs.advance_held(last, intervals > 0, history[INTERVALS][:, 1]))
-        counts["slow"] += int(np.sum(np.minimum(intervals, usual) > min(self._slow, self.seconds)))
+        is_slow = np.minimum(intervals, usual) > min(self._slow, self.seconds)
+        counts["slow"] += int(np.sum(is_slow & (batch.aligned.patience[rows] == 0)))
         intervals -= self._interruptions.between(arrived, arrivals)
-        gaps = (intervals > self._limit(usual)) & (usual > 0)
+        patience = runs.advance_last(batch.aligned.patience[rows], history[PATIENCE])
+        gaps = (intervals > self._limit(usual, patience)) & (usual > 0)
         for place in np.flatnonzero(gaps | (runs.is_first & is_open[runs.run])).tolist():
             row = rows.item(place)
             episode = episodes.get(batch.assets[row], "silent")
@@ -91,9 +107,10 @@ class Silence:
 
     def overdue(self, history: History, now: float, at_least: float = 0) -> Mask:
         """By slot, whether nothing has arrived for too long."""
-        arrived, intervals = history[LAST_ARRIVAL][: len(history)], history[INTERVALS]
+        arrived = np.maximum(history[LAST_ARRIVAL], history[LAST_HEARD])[: len(history)]
+        intervals = history[INTERVALS]
         idle = now - arrived - self._interruptions.between(arrived, now)
-        limit = self._limit(_usual(*intervals[: len(history)].T))
+        limit = self._limit(_usual(*intervals[: len(history)].T), history[PATIENCE][: len(history)])
         overdue: Mask = idle > (
             np.maximum(limit, at_least) if self.seconds < math.inf else at_least
         )
@@ -118,7 +135,8 @@ class Silence:
         self, runs: Runs, history: History, seconds: Floats, arrivals: Floats, arrived: Floats
     ) -> Mask:
         began, offsets = history[FIRST_ARRIVAL], arrivals - seconds
-        began[runs.slots] = np.where(began[runs.slots], began[runs.slots], arrivals[runs.firsts])
+        is_start = (arrived == 0) | (np.abs(arrivals - arrived) > FAR)
+        began = np.where(is_start, arrivals, runs.advance_held(arrivals, is_start, began))
         # Records that arrive in the same second are one delivery. It keeps pace if its first
         # record is about as old as that of the delivery before.
         is_first = np.floor(arrivals) != np.floor(arrived)
@@ -128,13 +146,14 @@ class Silence:
         clock = runs.advance_held(offsets, keeps_pace, history[CLOCK_OFFSET])
         on_time = keeps_pace | (np.minimum(np.abs(offsets), np.abs(offsets - clock)) < self.seconds)
         # Records with no time of their own are live once they have kept coming for a while.
-        lasted = arrivals - began[runs.slots][runs.run] >= self.seconds
+        lasted = arrivals - began >= self.seconds
         live: Mask = np.where(offsets == 0, lasted, on_time)
         return live
 
-    def _limit(self, usual: Floats) -> Floats:
+    def _limit(self, usual: Floats, patience: Floats) -> Floats:
         """An asset that always pauses for longer than the rule allows is slow, and not silent."""
-        return np.where(usual > self.seconds, SLOW_FACTOR * usual, self.seconds)
+        limit = np.where(usual > self.seconds, SLOW_FACTOR * usual, self.seconds)
+        return limit if self._is_given else np.maximum(limit, patience)
 
 
 def _usual(last: Floats, before_last: Floats) -> Floats:

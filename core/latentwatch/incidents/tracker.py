@@ -7,17 +7,26 @@ from operator import itemgetter
 import msgspec
 import numpy as np
 
-from latentwatch.batch import Floats
-from latentwatch.incidents.anomaly import track_anomalies
-from latentwatch.incidents.episodes import Episodes, SortedScores
+from latentwatch.batch import Floats, Mask
+from latentwatch.feeds.aligned import Aligned
+from latentwatch.incidents.anomaly import end_backfills, track_anomalies
+from latentwatch.incidents.episodes import Change, Episodes, SortedScores
 from latentwatch.incidents.sensor_faults import SensorFaults
-from latentwatch.incidents.silence import IS_LIVE, LAST_ARRIVAL, LAST_TIME, Interruptions, Silence
+from latentwatch.incidents.silence import (
+    IS_LIVE,
+    LAST_ARRIVAL,
+    LAST_HEARD,
+    LAST_TIME,
+    SHORTEST_SILENCE,
+    Interruptions,
+    Silence,
+)
 from latentwatch.incidents.types import Episode, Incident, Rules
 from latentwatch.model.attribution import Attribution
 from latentwatch.model.model import Model
 from latentwatch.model.scores import Scores
-from latentwatch.model.state import History
 from latentwatch.runs import Runs, by_slot
+from latentwatch.state import History
 
 
 class _Saved(msgspec.Struct):
@@ -36,33 +45,50 @@ class Tracker:
     def configure(self, model: Model, threshold: float, rules: Rules) -> None:
         """Judge later records by these. Open incidents and timers carry on."""
         self._model, self._rules = model, rules
+        self._margin = model.manifest.conditioning.max_gap or SHORTEST_SILENCE
         self.episodes.model_id, self.episodes.threshold = model.id, threshold
         self.silence = Silence(model.manifest, rules, self.interruptions)
         self._sensor_faults = SensorFaults(model.manifest)
         self.history.keep_arrays([*Episodes.state, *Silence.state, *self._sensor_faults.state])
 
     def update(
-        self, scores: Scores, attribution: Attribution, seconds: Floats, arrivals: Floats
+        self, scores: Scores, attribution: Attribution, aligned: Aligned, arrivals: Floats
     ) -> list[Incident]:
-        """The entries that a batch causes, in order. A record with no time goes by its arrival."""
-        assets = scores.batch.assets()
-        slots = self.history.assign_slots(assets, self._model.aligner.max_assets)
-        rows = np.flatnonzero((slots >= 0) & ~np.isnan(scores.score))
-        self.counts["unwatched"] += len(scores) - len(scores.rejected) - len(rows)
-        if not len(rows):
-            return []
-        rows, seconds = by_slot(rows, slots), np.where(np.isnan(seconds), arrivals, seconds)
-        batch = SortedScores(scores, assets, seconds, arrivals, rows, Runs(slots[rows]))
-        changes = [
-            *self.silence.track(batch, self.episodes, self.counts),
-            *track_anomalies(batch, attribution, self.episodes, self._rules),
-            *self._sensor_faults.track(batch, self.episodes),
-        ]
+        """The entries that a batch causes, in order. A row with no time goes by its arrival."""
+        assets, aligner = scores.batch.assets(), self._model.aligner
+        slots = self.history.assign_slots(assets, aligner.max_assets)
+        is_watched = (slots >= 0) & ~np.isnan(scores.score)
+        self.counts["unwatched"] += len(scores) - len(scores.rejected) - int(is_watched.sum())
+        seconds = np.where(np.isnan(aligned.seconds), arrivals, aligned.seconds)
+        steps = aligned.steps(aligner.rate)
+
+        def sort(chosen: Mask) -> SortedScores | None:
+            if not len(rows := by_slot(np.flatnonzero(chosen), slots)):
+                return None
+            runs = Runs(slots[rows])
+            return SortedScores(scores, aligned, assets, seconds, arrivals, steps, rows, runs)
+
+        advancing = live = sort(is_watched & aligned.advances)
+        if (others := is_watched & ~(aligned.advances & aligned.is_live)).any():
+            live, others = sort(is_watched & ~others), others & ~aligned.is_echo
+            np.fmax.at(self.history[LAST_HEARD], slots[others], aligned.arrivals[others])
+        episodes, changes = self.episodes, list[Change]()
+        if live:
+            changes += self.silence.track(live, episodes, self.counts)
+        if advancing:
+            changes += track_anomalies(advancing, attribution, episodes, self._rules, self._margin)
+        if live:
+            changes += self._sensor_faults.track(live, episodes)
         return [incident for _, incident in sorted(changes, key=itemgetter(0))]
 
     def open_silent(self, now: float) -> list[Incident]:
         """Call it once every record that arrived before `now` has been through `update`."""
         return self.silence.open_overdue(self.episodes, now)
+
+    def end_backfills(self, now: float) -> dict[str, list[Incident]]:
+        """Likewise. Gives the entries of each asset whose backfill has stopped during a fault."""
+        idle_since = now - max(self._margin, SHORTEST_SILENCE)
+        return end_backfills(self.episodes, idle_since, self._margin)
 
     def count_watched(self) -> int:
         """The live assets; or all, if there is no rule by which to tell them."""

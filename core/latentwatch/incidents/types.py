@@ -10,13 +10,14 @@ from latentwatch.errors import LatentwatchError
 from latentwatch.model.attribution import SensorShare
 
 Kind = Literal["anomaly", "silent", "missing", "stuck"]
+Track = Kind | Literal["backfill"]  # an asset has at most one episode on each
 State = Literal["opened", "realarmed", "closed"]
 Count = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
 
 
 class Rules(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    on_delay: Count = 3  # flagged records in a row that open an incident
-    off_delay: Count = 20  # records in a row below the deadband that close it
+    on_delay: Count = 3  # flagged records in a row, at most one a period, that open an incident
+    off_delay: Count = 20  # periods in a row below the deadband that close it
     deadband: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1  # a share of the threshold
     realarm_factor: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 4.0  # times the recent peak
     silent_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None  # None: by the model
@@ -48,6 +49,19 @@ class Episode(msgspec.Struct):
     calm: int = 0  # records in a row below the deadband
     surprising: int = 0  # records in a row that jump, or that a new sensor leads
     since_alarm: int = 0  # flagged records
+    calm_periods: int = 0  # of the model, that `calm` stands for
+    arrived: float = 0.0  # when its last record did
+    idle: int = 0  # live records since then, if it is a backfill's
+    is_backfill: bool = False  # its records are not on their asset's live line
+    withheld_for: float | None = None  # the start of the live incident that held back its alarm
+
+    @property
+    def track(self) -> Track:
+        return "backfill" if self.is_backfill else self.kind
+
+    @property
+    def is_alarm(self) -> bool:
+        return bool(self.entries) or self.withheld_for is not None
 
     @property
     def id(self) -> str:

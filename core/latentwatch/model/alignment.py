@@ -1,49 +1,24 @@
-"""The align stage: put each usable record after its asset's earlier ones."""
+"""The align stage: make rows of records, and put each after its asset's earlier ones."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import replace
 
 import numpy as np
 
 from latentwatch.batch import Batch, Floats, Ints, Mask
-from latentwatch.model.manifest import Manifest
-from latentwatch.model.state import History, StateArray
+from latentwatch.feeds.aligned import Aligned, Held
+from latentwatch.feeds.clock_changes import ClockChanges
+from latentwatch.feeds.feeds import Delivery, Feeds, reject_partial
+from latentwatch.feeds.merging import Plan
+from latentwatch.formats.local_time import Times
+from latentwatch.model.manifest import SAMPLED_EVERY, Manifest
+from latentwatch.model.timeline import Group, LineClock, Timeline
 from latentwatch.runs import Runs, by_slot
+from latentwatch.state import History
 
 BROKEN_SPREADS = 1e15  # further than this from its centre, a reading's square may overflow
-
-
-@dataclass(frozen=True, slots=True)
-class Timeline:
-    """Where each of some records, sorted by asset, stands among its asset's records."""
-
-    history: History
-    runs: Runs
-    pauses: Floats  # seconds since the asset's previous record; NaN if unknown
-    ages: Ints  # the asset's records since its last gap
-
-
-@dataclass(frozen=True, slots=True)
-class Group:
-    """Rows of a batch that are scored together: those with history, or those without."""
-
-    rows: Ints | slice
-    values: Floats
-    timeline: Timeline | None
-    is_complete: bool  # known to hold no NaN
-
-
-class AssetClock:
-    """Keeps each asset's last time, and counts its records since the last gap."""
-
-    def __init__(self, max_gap: float | None, prefix: str = "") -> None:
-        self._max_gap = max_gap or np.inf
-        self.state = StateArray(f"{prefix}time"), StateArray(f"{prefix}age", (), int)
-
-    def advance(self, history: History, slots: Ints, seconds: Floats) -> Timeline:
-        runs, (last_time, age) = Runs(slots), self.state
-        pauses = seconds - runs.advance_last(seconds, history[last_time])
-        is_gap = (pauses < 0) | (pauses > self._max_gap)
-        return Timeline(history, runs, pauses, runs.advance_count(is_gap, history[age]))
+MAX_DEADBAND = 0.02  # of a reading or of its range: the most that a feed is taken to leave unsent
+HELD_SPREADS = 3  # and a healthy sensor lies no further than this from its held value
 
 
 class ValidRange:
@@ -69,45 +44,95 @@ class ValidRange:
 
 
 class Aligner:
-    def __init__(self, manifest: Manifest, prefix: str, max_assets: int) -> None:
-        self.max_assets = max_assets
+    def __init__(self, manifest: Manifest, prefix: str, max_assets: int, has_history: bool) -> None:
+        self.max_assets, self.rate = max_assets, manifest.conditioning.rate
+        self._sensors, self._has_history = manifest.sensors, has_history
         self._range, self._is_fleet = ValidRange(manifest), manifest.conditioning.fleet
-        self._clock = AssetClock(manifest.conditioning.max_gap, prefix)
-        self.state = self._clock.state
+        still_rows = [SAMPLED_EVERY * samples or math.inf for samples in manifest.stuck_looks]
+        self._feeds = Feeds(manifest.sensors, Plan(self.rate, len(manifest.sensors), still_rows))
+        self._spans = np.ptp(manifest.usual_range, axis=1)
+        self._spreads = HELD_SPREADS * np.array(manifest.scale)
+        self._clock = LineClock(self.rate, prefix)
+        self.feed_state = [*ClockChanges.state, *self._feeds.state]  # for any model of its sensors
+        self.state = [*self.feed_state, *self._clock.state]
 
     def align(
+        self, batch: Batch, times: Times, history: History, delivery: Delivery
+    ) -> tuple[Aligned, list[Group]]:
+        """The rows, and the groups in which they are scored."""
+        seconds = ClockChanges(self.max_assets).advance(history, batch, times, delivery.arrivals)
+        slots = history.assign_slots(batch.assets(), self.max_assets)
+        nameless = history.slot("") if self._is_fleet else -1  # it could be any of the fleet
+        aligned = self._feeds.advance(history, batch, seconds, slots, slots == nameless, delivery)
+        if not self._has_history:
+            return aligned, self._groups_alone(aligned.batch, aligned.held)
+
+        rows, is_complete = self._usable(aligned.batch)
+        lines = aligned.slots.copy()
+        if len(second := np.flatnonzero(aligned.is_second)):
+            lines[second] = history.second_slots(aligned.batch.take(second.tolist()).assets())
+        lines[aligned.slots == nameless] = -1
+        rows = by_slot(rows, lines)
+        alone, known = np.split(rows, [np.searchsorted(lines[rows], 0)])
+        timeline = self._timeline(history, aligned, known, lines[known]) if len(known) else None
+        return aligned, [
+            self._group(aligned.batch, aligned.held, own, own_timeline, is_complete)
+            for own, own_timeline in ((alone, None), (known, timeline))
+            if len(own)
+        ]
+
+    def stand_alone(self, batch: Batch) -> tuple[Batch, list[Group]]:
+        """With no history, each record is a row, and nothing completes a partial one."""
+        batch = reject_partial(batch, self._sensors)
+        return batch, self._groups_alone(batch, None)
+
+    def _groups_alone(self, batch: Batch, held: Held | None) -> list[Group]:
+        if not batch.rejected and held is None and self._range.holds_all(batch.values):
+            values = np.ascontiguousarray(batch.values)
+            return [Group(slice(None), values, None, True)] if len(values) else []
+        rows, is_complete = self._usable(batch)
+        return [self._group(batch, held, rows, None, is_complete)] if len(rows) else []
+
+    def _usable(self, batch: Batch) -> tuple[Ints, bool]:
+        """The rows that go in a group, and whether the batch is complete.
+
+        Rejected and broken rows must reach neither the history nor the graph, where the effect of
+        NaN and infinity differs by device.
+        """
+        if not batch.rejected and self._range.holds_all(batch.values):
+            return np.arange(len(batch)), True
+        is_usable = np.logical_not(self._range.broken(batch.values).any(axis=1))
+        is_usable[list(batch.rejected)] = False
+        return np.flatnonzero(is_usable), False
+
+    def _timeline(self, history: History, aligned: Aligned, rows: Ints, lines: Ints) -> Timeline:
+        seconds, arrivals, moves = (
+            aligned.seconds[rows],
+            aligned.arrivals[rows],
+            aligned.advances[rows],
+        )
+        by_arrival, steps = np.isnan(seconds), aligned.steps(self.rate)[rows]
+        runs = Runs(lines, None if moves.all() else moves)
+        seconds = np.where(by_arrival, arrivals, seconds)
+        timeline = self._clock.advance(history, runs, seconds, steps, by_arrival)
+        is_aside = (aligned.is_second | ~aligned.is_live)[rows]
+        if not is_aside.any():
+            return timeline
+        order = np.lexsort((rows, aligned.slots[rows]))
+        by_asset = order, Runs(aligned.slots[rows][order], moves[order])
+        return replace(timeline, is_aside=is_aside, by_asset=by_asset)
+
+    def _group(
         self,
         batch: Batch,
-        history: History | None,
-        seconds: Floats | None,
-        newest_first: bool = False,
-    ) -> list[Group]:
-        """With no `history` or `seconds`, each record stands alone.
-
-        Rejected and broken records are in no group. They must reach neither the history nor the
-        graph, where the effect of NaN and infinity differs by device.
-        """
-        values = np.ascontiguousarray(batch.values)
-        is_complete = not batch.rejected and self._range.holds_all(values)
-        if is_complete and history is None:
-            return [Group(slice(None), values, None, True)] if len(values) else []
-        rows = np.arange(len(values))
-        if not is_complete:
-            is_usable = np.logical_not(self._range.broken(values).any(axis=1))
-            is_usable[list(batch.rejected)] = False
-            rows = rows[is_usable]
-
-        def group(rows: Ints, timeline: Timeline | None) -> Group:
-            return Group(rows, values.take(rows, axis=0), timeline, is_complete)
-
-        if history is None or seconds is None:
-            return [group(rows, None)] if len(rows) else []
-        slots = history.assign_slots(batch.assets(), self.max_assets)
-        if self._is_fleet:  # a record with no asset could be from any of the fleet's
-            slots[slots == history.slot("")] = -1
-        rows = by_slot(rows[::-1] if newest_first else rows, slots)
-        alone, known = np.split(rows, [np.searchsorted(slots[rows], 0)])
-        groups = [group(alone, None)] if len(alone) else []
-        if len(known):
-            groups.append(group(known, self._clock.advance(history, slots[known], seconds[known])))
-        return groups
+        held: Held | None,
+        rows: Ints,
+        timeline: Timeline | None,
+        is_complete: bool,
+    ) -> Group:
+        values = batch.values.take(rows, axis=0)
+        if held:
+            is_held, deadbands = held.take(rows)
+            widest = np.minimum(MAX_DEADBAND * np.fmax(np.abs(values), self._spans), self._spreads)
+            held = Held(is_held, np.minimum(deadbands, widest))
+        return Group(rows, values, timeline, is_complete, held)

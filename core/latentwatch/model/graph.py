@@ -10,7 +10,7 @@ import numpy as np
 
 from latentwatch.batch import Floats, Mask
 from latentwatch.model.cuda import BoundSession
-from latentwatch.model.imputation import impute
+from latentwatch.model.imputation import corrections, impute
 from latentwatch.model.manifest import Manifest
 from latentwatch.model.runtime import Runtime
 
@@ -55,6 +55,14 @@ class Graph:
         # Imputed values fit too well, so scale the terms up by the share that is missing.
         share = 1 - gaps.mean(axis=1)
         return [term / np.maximum(share, 0.5) for term in terms]
+
+    def corrected(self, inputs: Floats, reach: Floats) -> Floats:
+        """Move each input, by at most its `reach`, to where the others expect it."""
+        if self._precision is None:
+            return inputs
+        centred = (inputs - self.centre) / self.scale
+        changes: Floats = self.scale * corrections(centred, reach / self.scale, self._precision)
+        return inputs + changes
 
     def expected(self, inputs: Floats) -> Floats:
         """The reconstruction, in the sensors' own units."""

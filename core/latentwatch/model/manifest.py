@@ -9,12 +9,14 @@ import numpy as np
 
 from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
+from latentwatch.feeds.types import Rate
 
-FORMAT = 1
+FORMAT = 2  # it added `time_zone` and `intervals`; a model of format 1 has their defaults
 MANIFEST_KEY = "latentwatch.manifest"
 CHECKSUM_KEY = "latentwatch.sha256"
 BLANK_CHECKSUM = "-" * 64
 LOWEST_RATE, HIGHEST_RATE = 1e-6, 0.5
+SAMPLED_EVERY = 7  # periods between looks at the sensors; a prime, so few cycles keep step with it
 
 
 class SweepPoint(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -69,6 +71,13 @@ class Conditioning(msgspec.Struct, frozen=True, kw_only=True):
     fleet: bool = False  # trained on several assets, so a record that names none has no history
     period: float | None = None  # the median interval between an asset's records, in seconds
     max_gap: float | None = None  # seconds; after a longer silence, the last records are stale
+    intervals: tuple[float, float] | None = None  # the range that held 98% of them
+
+    @property
+    def rate(self) -> Rate:
+        if self.period and self.max_gap:
+            return Rate.of(self.period, self.max_gap, self.intervals)
+        return Rate()
 
 
 class Blend(msgspec.Struct, frozen=True):
@@ -107,6 +116,10 @@ class Manifest(Columns, frozen=True, kw_only=True):
     calibration_rows: int
     validation_rows: int
     seed: int
+
+    @property
+    def period(self) -> float | None:
+        return self.conditioning.period
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Self:

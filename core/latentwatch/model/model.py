@@ -12,17 +12,17 @@ from msgspec.structs import replace
 from latentwatch.batch import Batch, Floats, validated
 from latentwatch.disk import replacing
 from latentwatch.errors import LatentwatchError
+from latentwatch.feeds.feeds import Delivery
 from latentwatch.formats.local_time import Times, check_zone
 from latentwatch.formats.timestamps import is_newest_first, to_times
 from latentwatch.model import runtime
 from latentwatch.model.alignment import Aligner
-from latentwatch.model.clock_changes import ClockChanges
 from latentwatch.model.graph import Graph
 from latentwatch.model.manifest import CHECKSUM_KEY, Manifest, is_sealed
 from latentwatch.model.preprocessing import BUCKETS, Preprocessor
 from latentwatch.model.scores import Scores
 from latentwatch.model.scoring import Scorer
-from latentwatch.model.state import History, number_assets
+from latentwatch.state import History, number_assets
 
 MAX_THRESHOLD = 1e37
 MAX_ASSETS = 100_000  # in one history
@@ -61,10 +61,9 @@ class Model:
         self.has_history = bool(self.preprocessor.state or self.scorer.state)
         sensor_bytes = 12 + (8 * (BUCKETS + 5) if self.preprocessor.state else 0)
         asset_bytes = 200 + sensor_bytes * len(self.sensors)
-        self.aligner = Aligner(manifest, prefix, min(MAX_ASSETS, MAX_HISTORY_BYTES // asset_bytes))
+        max_assets = min(MAX_ASSETS, MAX_HISTORY_BYTES // asset_bytes)
+        self.aligner = Aligner(manifest, prefix, max_assets, self.has_history)
         self.state = [*self.aligner.state, *self.preprocessor.state, *self.scorer.state]
-        self.clock_changes = ClockChanges(self.aligner.max_assets)
-        self.state += self.clock_changes.state
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: runtime.DeviceChoice = "auto") -> Self:
@@ -103,64 +102,63 @@ class Model:
     ) -> Scores:
         """Score a pandas or polars frame or a file by column name, or an array by position.
 
-        Rows are taken in order, each after the earlier ones of its asset; or from the last, if they
-        run newest first. To go on where another call left off, give both the same `history`.
+        Each row is judged after the earlier ones of its asset. Partial rows that are merged share
+        a score. To go on where another call left off, give both the same `history`.
         """
-        from latentwatch.tables.sources import as_matrix  # polars loads only when it is needed
+        from latentwatch.formats import frame  # polars loads only when it is needed
+        from latentwatch.tables.series_times import SeriesTimes
+        from latentwatch.tables.sources import as_matrix, as_table
 
         threshold = self.threshold if threshold is None else check_threshold(threshold)
         if isinstance(data, np.ndarray):
-            batch, times = validated(as_matrix(data, self.sensors), {}, self.manifest), None
+            table, batch = None, validated(as_matrix(data, self.sensors), {}, self.manifest)
         else:
-            batch, times = self._read_table(data)
+            table = as_table(data, self.manifest)
+            batch = frame.to_batch(table, self.manifest, [])
+        if history is None and not self.relates(batch):
+            return self.score_batch(batch, threshold, None)
         history = History() if history is None else history
-        if times is None:
+        if table is None:
             return self.score_batch(batch, threshold, history)
-        return self.score_table(batch, threshold, history, times)
+        batch.meta = frame.assets(table, self.manifest)
+        return self.score_table(batch, threshold, history, SeriesTimes(self.manifest).read(table))
+
+    def relates(self, batch: Batch) -> bool:
+        """Whether one record of a batch can bear on the score of another."""
+        return len(batch) > 1 and (self.has_history or not batch.is_complete)
 
     def score_table(self, batch: Batch, threshold: float, history: History, times: Times) -> Scores:
         """Score a batch that may run newest first."""
         goes_back = (np.diff(times.seconds) < 0).any()
         if not (goes_back and is_newest_first(times.seconds, number_assets(batch.assets()))):
-            seconds = self.clock_changes.advance(history, batch, times)
-            return self.score_batch(batch, threshold, history, seconds)
-        turned = Batch(batch.values[::-1], {"asset": batch.assets()[::-1]})
-        seconds = self.clock_changes.advance(history, turned, times.reversed())[::-1]
-        return self.score_batch(batch, threshold, history, seconds, newest_first=True)
+            return self.score_batch(batch, threshold, history, times)
+        backward = np.arange(len(batch))[::-1]
+        scores = self.score_batch(
+            batch.take(backward.tolist()), threshold, history, times.reversed()
+        )
+        return scores.by_record(backward)
 
     def score_batch(
         self,
         batch: Batch,
         threshold: float,
         history: History | None,
-        seconds: Floats | None = None,
-        newest_first: bool = False,
+        times: Times | None = None,
+        arrivals: Floats | None = None,
     ) -> Scores:
-        """With no `history`, each record stands alone. `seconds` overrides the batch's times."""
-        history = history if self.has_history else None
-        if history is not None and seconds is None:
-            seconds = self.clock_changes.advance(history, batch, self.times(batch))
-        groups = self.preprocessor.prepare(
-            self.aligner.align(batch, history, seconds, newest_first)
-        )
-        return self.scorer.score(batch, groups, threshold)
+        """With no `history`, each record stands alone. `times` overrides the batch's."""
+        if history is None:
+            batch, groups = self.aligner.stand_alone(batch)
+            return self.scorer.score(batch, self.preprocessor.prepare(groups), threshold)
+        delivery = Delivery(arrivals, preview=True)
+        rows, groups = self.aligner.align(batch, times or self.times(batch), history, delivery)
+        scores = self.scorer.score(rows.batch, self.preprocessor.prepare(groups), threshold)
+        return scores.by_record(rows.row_of)
 
     def times(self, batch: Batch) -> Times:
         """Each record's own time, or NaN."""
         cells = batch.meta.get("time") or [None] * len(batch)
         return to_times(cells, self.manifest.date_order, self.manifest.time_zone)
-
-    def _read_table(self, data: object) -> tuple[Batch, Times | None]:
-        from latentwatch.formats import frame
-        from latentwatch.tables.series_times import SeriesTimes
-        from latentwatch.tables.sources import as_table
-
-        table = as_table(data, self.manifest)
-        if not self.has_history:
-            return frame.to_batch(table, self.manifest, []), None
-        return frame.to_batch(table, self.manifest, ["asset"]), SeriesTimes(self.manifest).read(
-            table
-        )
 
 
 def check_threshold(threshold: float) -> float:

@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from latentwatch.batch import Floats, Mask
-from latentwatch.model.alignment import Group, Timeline
 from latentwatch.model.imputation import impute
 from latentwatch.model.manifest import AssetBaseline, Conditioning, Drift
-from latentwatch.model.state import StateArray
+from latentwatch.model.timeline import Group, Timeline
 from latentwatch.runs import Runs
+from latentwatch.state import StateArray
 
 BUCKETS = 5  # in a trailing baseline. Their median ignores a bucket that holds a spike.
 MIN_BUCKETS = 3
@@ -25,6 +26,7 @@ class Preprocessor:
         prefix: str = "",
         context: Mapping[str, tuple[float, float]] = {},
     ) -> None:
+        self._is_counter = np.array([name in plan.counters for name in sensors])
         self._steps: list[_Differencing | _Centring | _Detrending] = []
         if plan.counters:
             self._steps.append(_Differencing(plan, sensors, prefix))
@@ -40,9 +42,16 @@ class Preprocessor:
         """Replace each group's readings by the network's inputs."""
         if not self._steps and self._ranges is None:
             return groups
+        inputs = (self.apply(self._readings(group), group.timeline)[0] for group in groups)
         return [
-            Group(x.rows, self.apply(x.values, x.timeline)[0], x.timeline, False) for x in groups
+            replace(x, values=y, is_complete=False) for x, y in zip(groups, inputs, strict=True)
         ]
+
+    def _readings(self, group: Group) -> Floats:
+        """A running total that is held has no step."""
+        if group.held is None:
+            return group.values
+        return np.where(group.held.is_held & self._is_counter, np.nan, group.values)
 
     def apply(self, values: Floats, timeline: Timeline | None) -> tuple[Floats, Mask]:
         """The network's inputs, and which of the records had all the history that they need."""
@@ -54,11 +63,12 @@ class Preprocessor:
 
 
 class _Differencing:
-    """Replaces each running total by its step. After a reset or a skipped record it is missing."""
+    """Replaces each running total by its step. It is missing unless it covers one period."""
 
     def __init__(self, plan: Conditioning, sensors: Sequence[str], prefix: str) -> None:
         self._places = [sensors.index(name) for name in plan.counters]
         self._longest_pause = SKIPPED_PERIODS * (plan.period or np.inf)
+        self._shortest_pause = plan.period or 0  # of a row that does not advance the state
         self.state = [StateArray(f"{prefix}totals", (len(self._places),))]
 
     def apply(self, values: Floats, timeline: Timeline | None) -> bool:
@@ -66,6 +76,8 @@ class _Differencing:
         if timeline:
             steps = totals - timeline.runs.advance_last(totals, timeline.history[self.state[0]])
             is_unknown = (timeline.pauses > self._longest_pause) | (timeline.ages == 0)
+            if timeline.runs.moves is not None:
+                is_unknown |= ~timeline.runs.moves & (timeline.pauses < self._shortest_pause)
             steps[(steps < 0) | is_unknown[:, None]] = np.nan
         values[:, self._places] = steps
         return True
@@ -86,6 +98,11 @@ class _Centring:
         if timeline is None:
             values[:] = alone
             return np.zeros(len(values), bool)
+        if timeline.by_asset:  # an asset's two lines share its baseline
+            (order, runs), own = timeline.by_asset, values[timeline.by_asset[0]]
+            is_warm = self.apply(own, replace(timeline, runs=runs, by_asset=None))
+            values[order] = own
+            return is_warm[np.argsort(order)]
         runs, (sums, seen) = timeline.runs, map(timeline.history.__getitem__, self.state)
         present = ~np.isnan(values)
         counts = np.minimum(runs.advance_sum(present * 1.0, seen), plan.records)
@@ -123,7 +140,10 @@ class _Detrending:
         # A missing sensor is taken to have drifted along with the others.
         steady = np.eye(len(spread)) * 1.0001 - directions.T @ directions
         here, there = (impute(x, steady) @ directions.T for x in (scaled, baseline))
-        trend = here - plan.weight * np.where(warm[:, None], here - there, here * plan.shrink)
+        cold = here * plan.shrink
+        if timeline and timeline.is_aside is not None:  # only the order of delivery made it cold
+            cold[timeline.is_aside] = 0
+        trend = here - plan.weight * np.where(warm[:, None], here - there, cold)
         values[:, self._places] -= trend @ directions * spread
         return warm
 
@@ -132,19 +152,23 @@ class _Detrending:
         plan, runs = self._plan, timeline.runs
         ages, open_bucket, buckets = map(timeline.history.__getitem__, self.state)
         restarts = np.abs(timeline.pauses) > (plan.seconds or np.inf)
-        full, within = np.divmod(runs.advance_count(restarts, ages), plan.bucket)
-        starts_piece = runs.is_first | (within == 0)  # a piece: the part of a bucket in this batch
+        moves = np.ones(len(values), bool) if runs.moves is None else runs.moves
+        steps = np.where(moves, np.minimum(timeline.steps, plan.bucket), 0)
+        full, within = np.divmod(runs.advance_count(restarts, ages, steps), plan.bucket)
+        fills = within + steps >= plan.bucket
+        # A piece is the part of a bucket that lies in this batch.
+        starts_piece = runs.is_first | np.roll(fills, 1) | (restarts & moves)
         starts = np.flatnonzero(starts_piece)
-        pieces = Runs(runs.slots[runs.run[starts]])
+        is_full = np.logical_or.reduceat(fills, starts)
+        pieces = Runs(runs.slots[runs.run[starts]], is_full)
 
-        present = ~np.isnan(values)
+        present = ~np.isnan(values) & moves[:, None]
         totals = np.add.reduceat(np.stack([np.where(present, values, 0), present], 1), starts)
         totals[pieces.firsts] += open_bucket[runs.slots] * (within[runs.firsts] > 0)[:, None, None]
-        open_bucket[runs.slots] = totals[pieces.lasts]
+        open_bucket[runs.slots] = totals[pieces.lasts] * ~is_full[pieces.lasts, None, None]
         means = totals[:, 0] / np.where(totals[:, 1] > 0, totals[:, 1], np.nan)
 
-        unfinished = within[runs.lasts] < plan.bucket - 1
-        series, at = pieces.advance_window(means, buckets, unfinished)
+        series, at = pieces.advance_window(means, buckets)
         lags = np.arange(1, BUCKETS + 1)
         recent = series[at[:, None] - lags]  # (pieces, buckets, sensors)
         recent[lags > full[starts, None]] = np.nan
@@ -153,4 +177,5 @@ class _Detrending:
         middle = np.take_along_axis(recent, np.concatenate([(known - 1) // 2, known // 2], 1), 1)
         medians = np.where(known[:, 0] >= MIN_BUCKETS, middle.mean(axis=1), np.nan)
         by_record: Floats = medians[np.cumsum(starts_piece) - 1]
+        by_record[restarts] = np.nan
         return by_record

@@ -1,7 +1,7 @@
 """The result of scoring a batch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,8 @@ class Scores:
     batch: Batch = field(repr=False)
     groups: list[ScoredGroup] = field(repr=False)
     _attributor: Attributor = field(repr=False)
+    rows: int = field(repr=False)  # that were scored, and that the groups refer to
+    row_of: Ints | None = field(default=None, repr=False)  # None: each entry is one of those rows
 
     def __len__(self) -> int:
         return len(self.score)
@@ -59,6 +61,22 @@ class Scores:
     def missing(self) -> dict[int, list[str]]:
         """The sensors that were imputed, for the rows that lacked any."""
         return self.batch.missing(self._attributor.sensors)
+
+    def by_record(self, row_of: Ints | None) -> "Scores":
+        """The scores of rows as those of their records. Records that were merged share theirs."""
+        if row_of is None:
+            return self
+        score, error, flags = (column[row_of] for column in self.columns().values())
+        batch = self.batch.take(row_of.tolist())
+        row_of = row_of if self.row_of is None else self.row_of[row_of]
+        return replace(
+            self,
+            score=score,
+            reconstruction_error=error,
+            is_anomaly=flags,
+            batch=batch,
+            row_of=row_of,
+        )
 
     def top_sensors(self, rows: Sequence[int] | Ints) -> list[list[SensorShare]]:
         """For each of these rows, the sensors most to blame, largest share first."""
@@ -96,11 +114,12 @@ class Scores:
         """A row that is in no group keeps its readings as its inputs."""
         values = self.batch.values[rows]
         inputs, jumps = values.copy(), np.zeros(values.shape)
+        scored = rows if self.row_of is None else self.row_of[rows]
         for group in self.groups if len(rows) else ():
-            place = np.full(len(self), -1)
+            place = np.full(self.rows, -1)
             place[group.rows] = np.arange(len(group.inputs))
-            held = place[rows] >= 0
-            inputs[held] = group.inputs[place[rows[held]]]
+            within = place[scored] >= 0
+            inputs[within] = group.inputs[place[scored[within]]]
             if group.jumps is not None:
-                jumps[held] = group.jumps[place[rows[held]]]
+                jumps[within] = group.jumps[place[scored[within]]]
         return self._attributor.attribute(rows, values, inputs, jumps)

@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentwatch.batch import Batch, Floats
-from latentwatch.model.alignment import Group, Timeline
+from latentwatch.feeds.aligned import Held
 from latentwatch.model.attribution import Attributor
 from latentwatch.model.graph import Graph
 from latentwatch.model.manifest import Blend, Manifest
 from latentwatch.model.scores import ScoredGroup, Scores
-from latentwatch.model.state import StateArray
+from latentwatch.model.timeline import Group, Timeline
+from latentwatch.state import StateArray
 
 BROKEN_SCORE = 1e38  # finite in float32, and above every threshold that is allowed
 
@@ -42,10 +43,13 @@ class Scorer:
             error = score.copy()
             for group in scored:
                 score[group.rows], error[group.rows] = group.score, group.terms[0]
-        return Scores(score, error, score > threshold, threshold, batch, scored, self._attributor)
+        flags = score > threshold
+        return Scores(score, error, flags, threshold, batch, scored, self._attributor, len(batch))
 
     def _score_group(self, group: Group) -> ScoredGroup:
         inputs, timeline = group.values, group.timeline if self.state else None
+        if held := group.held:
+            inputs = self._graph.corrected(inputs, held.deadbands * held.is_held)
         gaps = None if group.is_complete else np.isnan(inputs)
         terms = self._graph.terms(inputs, gaps if gaps is not None and gaps.any() else None)
         terms[0] = np.fmin(terms[0], BROKEN_SCORE)
@@ -55,7 +59,7 @@ class Scorer:
         jumps = recent = None
         if timeline:
             with np.errstate(over="ignore", invalid="ignore"):  # the score is capped below
-                jumps = self._jumps(inputs, timeline)
+                jumps = self._jumps(inputs, timeline, held)
                 terms.append(np.einsum("ij,ij->i", jumps, jumps).astype(float))
         score = _blended(terms, self._graph.term_names, self._blend)
         if timeline:
@@ -64,7 +68,7 @@ class Scorer:
             score = np.maximum(score, lasting)
         return ScoredGroup(group.rows, inputs, terms, jumps, np.fmin(score, BROKEN_SCORE), recent)
 
-    def _jumps(self, inputs: Floats, timeline: Timeline) -> NDArray[np.float32]:
+    def _jumps(self, inputs: Floats, timeline: Timeline, held: Held | None) -> NDArray[np.float32]:
         """Each reading less the median of its last three, in units of its usual jump."""
         scaled = np.empty(inputs.shape, np.float32)
         np.subtract(inputs, self._graph.centre, out=scaled, casting="same_kind")
@@ -74,6 +78,11 @@ class Scorer:
         lower, higher = np.fmin(a, b), np.fmax(a, b, out=a)
         scaled -= np.fmax(lower, np.fmin(higher, c, out=c), out=c)
         scaled[timeline.ages < JUMP_LAGS] = 0
+        if held:  # a change that went unsent shows all at once
+            unsent = held.deadbands * self._jump_gain
+            scaled -= scaled.clip(-unsent, unsent)
+        if timeline.stretch.max() > 1:  # a reading moves at most in proportion to the time
+            scaled /= timeline.stretch[:, None]
         if np.isnan(scaled.min()):
             scaled[np.isnan(scaled)] = 0
         return scaled
@@ -81,6 +90,7 @@ class Scorer:
     def _recent_median(self, scores: Floats, timeline: Timeline) -> Floats:
         series, at = timeline.runs.advance_window(scores, timeline.history[self._scores])
         window = series[at[:, None] - np.arange(RECENT_SCORES)]
+        window[:, 0] = scores
         window.sort(axis=1)
         return np.where(timeline.ages >= RECENT_SCORES - 1, window[:, RECENT_SCORES // 2], 0)
 

@@ -21,7 +21,7 @@ from latentwatch.formats.names import fold, spellings
 from latentwatch.formats.records import layout_of
 from latentwatch.formats.series import starts_with_year
 from latentwatch.tables.files import files_at, parquet_pieces, text_of
-from latentwatch.tables.long import long_columns, pivot
+from latentwatch.tables.long import LongTable, long_columns
 from latentwatch.tables.notices import Notices
 from latentwatch.tables.order import Piece, in_input_order, oldest_first, runs_newest_first
 from latentwatch.tables.series_times import SeriesTimes
@@ -171,7 +171,8 @@ class Reader:
         time = next(filter(table.__contains__, self._times), time_column(table)) or table.columns[0]
         self.long_time = time
         table = self._ready_to_pivot(table, time, long[0])
-        yield self._renamed(pivot(table, *long, time, keys, self.notices, self._is_body))
+        wide = LongTable(*long, time, keys).pivot(table, self._columns, self.notices, self._is_body)
+        yield self._renamed(wide)
 
     def _ready_to_pivot(self, table: pl.DataFrame, time: str, tag: str) -> pl.DataFrame:
         """A long table oldest first, with the two passes of a repeated hour told apart."""

@@ -98,7 +98,7 @@ def _from_pandas(frame: Any) -> pl.DataFrame:
     arrays = dict(zip(floats.columns, floats.to_numpy().T, strict=True))
     return pl.DataFrame(
         [
-            pl.Series(str(name), arrays[name])
+            pl.Series(str(name), arrays[name], nan_to_null=True)
             if name in arrays
             else _from_pandas_column(str(name), frame[name])
             for name in frame.columns
@@ -112,7 +112,7 @@ def _from_pandas_column(name: str, column: Any) -> pl.Series:
         return times.dt.replace_time_zone("UTC") if column.dt.tz else times
     if column.dtype.kind in "fiub":
         values = column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()
-        return pl.Series(name, values)
+        return pl.Series(name, values, nan_to_null=True)
     return pl.Series(
         name, column.astype("string").to_numpy(object, na_value=None).tolist(), pl.String
     )

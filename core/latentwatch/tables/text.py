@@ -122,7 +122,7 @@ def _table(
         if name not in numeric and is_text.any():
             return column
         notices.add_cells(name, column.filter(is_text))
-        return values.fill_nan(None)
+        return values.set(column.is_null(), None)  # an empty cell says nothing; text says "missing"
 
     return pl.DataFrame(list(map(converted, _parse_csv(piece, layout, numeric, notices))))
 

@@ -91,7 +91,10 @@ class Status(Threshold):
     score_kind: str
     device: Literal["cuda", "cpu"]
     device_reason: str
-    records_scored: int
+    period: float | None = Field(description="Seconds between an asset's rows in training")
+    records_scored: int = Field(description="Partial records that were merged count as one")
+    repeats: int = Field(description="Records that were sent twice, and counted once")
+    late: int = Field(description="Records that did not follow their asset's earlier ones in time")
     anomalies: int
     dead_letters: int
     lost: int = Field(description="Records removed from the input or the dead letters unscored")

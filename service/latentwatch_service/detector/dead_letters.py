@@ -5,6 +5,7 @@ from contextlib import suppress
 import msgspec
 
 from latentwatch.errors import LatentwatchError
+from latentwatch.feeds.feeds import reject_partial
 from latentwatch.formats.records import combine
 from latentwatch.streams.keys import partition_of
 from latentwatch_service.detector.detector import Detector, LoadedSettings
@@ -38,6 +39,7 @@ def _scorable(page: outputs.Page, active: LoadedSettings) -> list[tuple[str, byt
             if len(records := active.reader.read(original)) == 1:
                 read.append((letter_id, original, records))
     batch = combine([records for _, _, records in read], active.reader.columns)
+    batch = reject_partial(batch, active.model.sensors)  # the rest of their rows is long gone
     return [
         (letter_id, original, partition_of(asset, active.settings.partitions))
         for row, ((letter_id, original, _), asset) in enumerate(

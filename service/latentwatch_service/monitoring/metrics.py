@@ -82,6 +82,8 @@ class Metrics:
         self.deliveries = counter("webhook_deliveries", "Incident entries that the webhook took")
         self.delivery_failures = counter("webhook_failures", "Calls of the webhook that failed")
         self._scored = counter("records_scored", "Records of the stream that were scored")
+        self._repeats = counter("records_repeated", "Records that were sent twice")
+        self._late = counter("records_late", "Records that came out of time order")
         self._anomalies = counter("anomalies", "Records of the stream that were flagged")
         self._dead_letters = counter("dead_letters", "Stream records that could not be scored")
         self._lost = counter("records_lost", "Records that were removed without a score")
@@ -106,9 +108,11 @@ class Metrics:
     ) -> None:
         self._lost.inc(commit.lost + commit.trimmed_fresh.get("dead_letters", 0))
         self._incidents.inc(len(output.incidents))
-        if not len(scores):
+        if not (output.scored or output.repeats or output.late or output.dead_letters):
             return
         self._scored.inc(output.scored)
+        self._repeats.inc(output.repeats)
+        self._late.inc(output.late)
         self._anomalies.inc(len(output.events))
         self._dead_letters.inc(len(output.dead_letters))
         self.rejected.inc(len(output.dead_letters))

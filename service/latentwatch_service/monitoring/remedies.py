@@ -32,6 +32,7 @@ class Kind(Enum):
     dead_letters_trimmed = "Correct the producer at once, or raise --output-budget."
     records_lost = "Stop whatever trims or deletes the input stream, such as XADD with MAXLEN."
     times_unreadable = "Send ISO 8601 or Unix time."
+    times_out_of_order = "Check the sender's clock, and send each asset's records oldest first."
 
     # Assets are not fully watched.
     assets_unwatched = "Serve with more --partitions, or check that asset names do not change."

@@ -46,7 +46,9 @@ class Output:
     """All that one commit writes. With a checkpoint, the input is trimmed up to the cursor."""
 
     is_watching: bool = True  # False if it only saves the state, for a worker that has stopped
-    scored: int = 0
+    scored: int = 0  # rows
+    repeats: int = 0  # records
+    late: int = 0
     events: Sequence[bytes] = ()
     dead_letters: Sequence[bytes] = ()
     incidents: Sequence[Incident] = ()
@@ -142,7 +144,11 @@ class Partition:
             has_webhook=self._store.has_webhook,
             partition=self.number,
             revision=settings.revision,
-            scored=output.scored,
+            totals={
+                "records_scored": output.scored,
+                "repeats": output.repeats,
+                "late": output.late,
+            },
             compared=output.compared,
             comparison=output.comparison,
             **span._asdict(),

@@ -23,6 +23,8 @@ class Totals(msgspec.Struct):
     backlog: int
     backlog_age_seconds: float
     records_scored: int
+    repeats: int
+    late: int
     anomalies: int
     dead_letters: int
     lost: int

@@ -5,11 +5,12 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from operator import itemgetter
 
 import numpy as np
 
-from latentwatch.batch import Batch, Floats
+from latentwatch.batch import Batch, Floats, is_absent
 from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats import block
@@ -129,13 +130,17 @@ def originals(entry: Entry, rows: int, columns: Columns) -> Callable[[int], str]
         if body.startswith(block.MAGIC):
             sensors, values, meta = block.unpack(body)
             if len(values) == rows:
-                return lambda row: _as_json(
-                    {role: column[row] for role, column in meta.items()}
-                    | dict(zip(sensors, values[row].tolist(), strict=True))
-                )
+                return lambda row: as_record(Batch(values, meta), row, sensors)
         elif rows > 1 and len(items := parse_records(body, columns)) == rows:
             return lambda row: _as_json(items[row])
     return lambda _: _as_text(body[: 2**20])
+
+
+def as_record(batch: Batch, row: int, sensors: Sequence[str]) -> str:
+    """One row as JSON, with the sensors that it names."""
+    values, meta = batch.values[row], {role: column[row] for role, column in batch.meta.items()}
+    readings = compress(zip(sensors, values.tolist(), strict=True), ~is_absent(values))
+    return _as_json(meta | dict(readings))
 
 
 def _as_text(content: bytes) -> str:

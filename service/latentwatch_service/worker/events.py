@@ -1,21 +1,22 @@
 """Encode a batch's events (flagged records) and dead letters (rejected ones)."""
 
+from collections.abc import Callable
 from functools import lru_cache
-from itertools import groupby
 
 import msgspec
 
 from latentwatch.batch import Scalar
 from latentwatch.columns import Columns
+from latentwatch.feeds.aligned import Aligned
 from latentwatch.formats.timestamps import format_time
 from latentwatch.model.attribution import SensorShare
-from latentwatch.model.model import Model
-from latentwatch.model.scores import Scores
-from latentwatch_service.worker.entries import EntryBatch, originals
+from latentwatch_service.worker.entries import EntryBatch, as_record, originals
+from latentwatch_service.worker.pipeline import Result
 
 MAX_ORIGINAL = 32_768  # characters of a dead letter's original that are kept
 
 _encode = msgspec.json.Encoder().encode
+_format_arrival = lru_cache(1)(format_time)  # the records of a block share it
 
 
 class Event(msgspec.Struct, omit_defaults=True, gc=False):
@@ -40,26 +41,52 @@ class DeadLetter(msgspec.Struct):
     cut: bool
 
 
-def events(partition: int, entry_batch: EntryBatch, scores: Scores, model: Model) -> list[bytes]:
-    rows, encoded = scores.attribution.rows.tolist(), []
-    if not rows:
+class Sources:
+    """Where the records of a batch stand in the stream, and what was sent for each."""
+
+    def __init__(self, partition: int, entry_batch: EntryBatch, columns: Columns) -> None:
+        self._partition, self._entry_batch, self._columns = partition, entry_batch, columns
+        self._originals: dict[int, Callable[[int], str]] = {}  # by an entry's first record
+
+    def describe(self, record: int, with_text: bool) -> tuple[str, str | None]:
+        """A record's event id and, if asked for, its text."""
+        entry, place = self._entry_batch.origin(record)
+        event_id, first = f"{self._partition}:{entry[0].decode()}:{place}", record - place
+        if not with_text:
+            return event_id, None
+        if first not in self._originals:
+            rows = self._entry_batch.rows_from(first)
+            self._originals = {first: originals(entry, rows, self._columns)}
+        return event_id, self._originals[first](place)[: MAX_ORIGINAL + 1]
+
+    def of_row(self, aligned: Aligned, row: int, with_text: bool) -> tuple[str, str | None]:
+        """The same for a row's first record, which may be from an earlier batch."""
+        if origin := aligned.origins.get(row):
+            return origin.id, origin.text
+        return self.describe(
+            row if aligned.sources is None else aligned.sources.item(row), with_text
+        )
+
+
+def events(sources: Sources, result: Result) -> list[bytes]:
+    scores, model, encoded = result.scores, result.model, []
+    if not (rows := scores.attribution.rows.tolist()):
         return []
-    flagged = entry_batch.batch.take(rows)
+    flagged, arrivals = scores.batch.take(rows), result.arrivals[rows].tolist()
     meta, tags, missing = flagged.meta, model.manifest.tag_columns, flagged.missing(model.sensors)
     score, error = scores.score[rows].tolist(), scores.reconstruction_error[rows].tolist()
-    for at, (row, top_sensors) in enumerate(zip(rows, scores.attribution.top_sensors, strict=True)):
-        (entry_id, _), place = entry_batch.origin(row)
+    for at, row in enumerate(result.rows[rows].tolist()):
         time = meta["time"][at]
         event = Event(
-            event_id=_event_id(partition, entry_id, place),
+            event_id=sources.of_row(result.aligned, row, with_text=False)[0],
             id=meta["id"][at],
             asset=meta["asset"][at],
-            time=_arrival(entry_id) if time is None else time,
+            time=_format_arrival(arrivals[at]) if time is None else time,
             score=score[at],
             reconstruction_error=error[at],
             threshold=scores.threshold,
             model=model.id,
-            top_sensors=top_sensors,
+            top_sensors=scores.attribution.top_sensors[at],
             tags={tag: meta[tag][at] for tag in tags} if tags else {},
             missing=missing.get(at, []),
         )
@@ -67,28 +94,20 @@ def events(partition: int, entry_batch: EntryBatch, scores: Scores, model: Model
     return encoded
 
 
-def dead_letters(partition: int, entry_batch: EntryBatch, columns: Columns) -> list[bytes]:
-    rejected, encoded = entry_batch.batch.rejected, []
-    for first, rows in groupby(sorted(rejected), lambda row: row - entry_batch.origin(row)[1]):
-        entry = entry_batch.origin(first)[0]
-        original_of = originals(entry, entry_batch.rows_from(first), columns)
-        for row in rows:
-            original = original_of(place := entry_batch.origin(row)[1])
-            letter = DeadLetter(
-                event_id=_event_id(partition, entry[0], place),
-                time=_arrival(entry[0]),
-                reason=rejected[row],
-                original=original[:MAX_ORIGINAL],
-                cut=len(original) > MAX_ORIGINAL,
-            )
-            encoded.append(_encode(letter))
+def dead_letters(sources: Sources, result: Result) -> list[bytes]:
+    """The original of a row that was merged is one record with all its readings."""
+    batch, aligned, encoded = result.scores.batch, result.aligned, []
+    for at, reason in sorted(batch.rejected.items()):
+        row = result.rows.item(at)
+        event_id, original = sources.of_row(aligned, row, row not in aligned.merged)
+        if original is None or row in aligned.merged:
+            original = as_record(batch, at, result.model.sensors)
+        letter = DeadLetter(
+            event_id=event_id,
+            time=_format_arrival(aligned.arrivals.item(row)),
+            reason=reason,
+            original=original[:MAX_ORIGINAL],
+            cut=len(original) > MAX_ORIGINAL,
+        )
+        encoded.append(_encode(letter))
     return encoded
-
-
-def _event_id(partition: int, entry_id: bytes, place: int) -> str:
-    return f"{partition}:{entry_id.decode()}:{place}"
-
-
-@lru_cache(1)  # the records of a block share it
-def _arrival(entry_id: bytes) -> Scalar:
-    return format_time(int(entry_id.partition(b"-")[0]) / 1000)

@@ -69,10 +69,10 @@ class Worker:
                 # A batch may fail for its size alone, so each failure halves it.
                 entries = (await prefetcher.entries())[: max(1, MAX_ENTRIES >> self._failures)]
                 uptime.check(step)
-                await step.pipeline.apply_control(entries, detector)
+                ended = await step.pipeline.apply_control(entries, detector)
                 isolate = bool(self._failures) or time.monotonic() < self._isolate_until
                 run = threads.start if prefetcher.is_reading else threads.run
-                done = await run(step.run, entries, now, isolate)
+                done = await run(step.run, entries, now, isolate, ended)
                 prefetcher.advance(done.entry_batch)
                 span, settings = done.entry_batch.span(cursor), step.pipeline.loaded.settings
                 commit = await self._commit(span, done.output, settings)
@@ -80,7 +80,7 @@ class Worker:
                     return await detector.refresh()
                 cursor = span.last
                 uptime.set_clock(commit.at_ms)
-                arrivals = done.entry_batch.arrivals
+                arrivals = done.result.arrivals
                 detector.metrics.count_commit(done.result.scores, arrivals, done.output, commit)
                 for problem in done.problems:
                     detector.problems.count(*problem)

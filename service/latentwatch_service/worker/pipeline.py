@@ -8,13 +8,17 @@ from itertools import chain, islice
 
 import numpy as np
 
-from latentwatch.batch import Batch, Floats, asset_names, validated
+from latentwatch.batch import Batch, Floats, Ints, asset_names, validated
+from latentwatch.feeds.aligned import Aligned
+from latentwatch.feeds.feeds import Delivery
+from latentwatch.formats.local_time import Times
+from latentwatch.formats.records import combine
 from latentwatch.incidents.tracker import Tracker
 from latentwatch.incidents.types import Incident
 from latentwatch.model.model import Model
 from latentwatch.model.scores import Scores
-from latentwatch.model.state import History
 from latentwatch.pipeline import Pipeline
+from latentwatch.state import History
 from latentwatch_service.detector.detector import Detector, LoadedSettings
 from latentwatch_service.storage.control import ResetAsset
 from latentwatch_service.storage.partition import Entry
@@ -30,11 +34,23 @@ EVICTED_SHARE = 0.01  # of the slots at once, since each eviction copies all the
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    scores: Scores
-    seconds: Floats  # each record's own time, or else its arrival
+    model: Model
+    aligned: Aligned
+    rows: Ints  # those of `aligned` that get a verdict: all but the echoes
+    scores: Scores  # of those rows
     incidents: list[Incident]
-    comparison: dict[str, int] | None  # records by who flagged them; None if the shadow failed
+    comparison: dict[str, int] | None  # rows by who flagged them; None if the shadow failed
     unreadable_times: list[object]
+
+    @property
+    def arrivals(self) -> Floats:
+        return self.aligned.arrivals[self.rows]
+
+    @property
+    def seconds(self) -> Floats:
+        """Each row's own time, or else its arrival."""
+        own = self.aligned.seconds[self.rows]
+        return np.where(np.isnan(own), self.arrivals, own)
 
 
 class PartitionPipeline:
@@ -45,40 +61,56 @@ class PartitionPipeline:
         self.changed: set[str] = set()  # assets, since the last checkpoint
         self.evicted: set[str] = set()  # likewise
 
-    def run(self, batch: Batch, arrivals: Floats) -> Result:
-        model, times = self.loaded.model, batch.meta["time"]
-        own = model.clock_changes.advance(
-            self.histories[model.id], batch, model.times(batch), arrivals
-        )
-        seconds = np.where(np.isnan(own), arrivals, own)
+    def run(self, batch: Batch, delivery: Delivery) -> Result:
+        model, cells = self.loaded.model, batch.meta["time"]
+        times = model.times(batch)
         self.changed.update(batch.assets())
         stages = Pipeline(model, self.loaded.threshold, self.tracker, self.histories[model.id])
-        scores, incidents = stages.run(batch, seconds, arrivals)
-        untimed = np.flatnonzero(np.isnan(own)).tolist() if any(times) else []
-        unreadable: list[object] = [times[row] for row in untimed if times[row]]
-        return Result(scores, seconds, incidents, self._compare(scores, seconds), unreadable)
+        aligned, scores, incidents = stages.run(batch, times, delivery)
+        self.changed.update(aligned.batch.take(list(aligned.origins)).assets())
+        untimed = np.flatnonzero(np.isnan(times.seconds)).tolist() if any(cells) else []
+        unreadable: list[object] = [cells[row] for row in untimed if cells[row]]
+        rows = np.flatnonzero(~aligned.is_echo)
+        scores = scores.by_record(rows if len(rows) < len(scores) else None)
+        comparison = self._compare(scores, aligned, rows)
+        return Result(model, aligned, rows, scores, incidents, comparison, unreadable)
 
-    async def apply_control(self, entries: Sequence[Entry], detector: Detector) -> None:
-        """Call it before each batch, because a control message is always the first of a batch."""
-        message = control_message(entries[0]) if entries else None
+    async def apply_control(self, entries: Sequence[Entry], detector: Detector) -> Result | None:
+        """Call it before each batch, because a control message is always the first of a batch.
+
+        Returns the rows that it had to end first, since their state goes.
+        """
+        message, run = control_message(entries[0]) if entries else None, detector.worker_threads.run
         if isinstance(message, ResetAsset):
+            ended = await run(self._end_rows, Delivery(ending=[message.asset]))
             self.changed.add(message.asset)
             for history in self.histories.values():
                 history.reset([message.asset])
-        elif message:
-            loaded = await detector.load(message, self.loaded.models)
-            await detector.worker_threads.run(self.configure, loaded)
+            return ended
+        if not message:
+            return None
+        loaded = await detector.load(message, self.loaded.models)
+        is_alike = loaded.model.sensors == self.loaded.model.sensors
+        ended_all = None if is_alike else await run(self._end_rows, Delivery(now=math.inf))
+        await run(self.configure, loaded)
+        return ended_all
 
     def configure(self, loaded: LoadedSettings) -> None:
+        before = next(iter(self.histories.values()))
         self.loaded = loaded
         self.tracker.configure(loaded.model, loaded.threshold, loaded.settings.rules)
         self.histories = {model.id: self._history_for(model) for model in loaded.models}
+        if (history := self.histories[loaded.model.id]) is not before:  # a shadow sees only rows
+            history.adopt(before, loaded.model.aligner.feed_state)
 
-    def open_silent(self, now: float) -> list[Incident]:
-        """`now` is by Redis's clock, and every entry before it has been run."""
-        incidents = self.tracker.open_silent(now)
-        self.changed.update(asset_names([x.asset for x in incidents], len(incidents)))
-        return incidents
+    def tick(self, now: float) -> tuple[list[Incident], bool]:
+        """What time alone causes, and whether that changed any state.
+
+        `now` is by Redis's clock, and every entry before it has been run.
+        """
+        silent, ended = self.tracker.open_silent(now), self.tracker.end_backfills(now)
+        self.changed.update(asset_names([x.asset for x in silent], len(silent)), ended)
+        return [*silent, *chain(*ended.values())], bool(silent or ended)
 
     def evict_for(self, batch: Batch, now: float) -> tuple[list[str], list[Incident]]:
         """Evict dead assets if a batch's new ones need their slots, and close their incidents."""
@@ -117,6 +149,9 @@ class PartitionPipeline:
             history.keep_assets(wanted)
         self.tracker.keep_assets(wanted)
 
+    def _end_rows(self, delivery: Delivery) -> Result:
+        return self.run(combine([], self.loaded.model.manifest), delivery)
+
     def _history_for(self, model: Model) -> History:
         """A new model starts with what it can use of the active model's history."""
         history = self.histories.get(model.id)
@@ -126,7 +161,7 @@ class PartitionPipeline:
         history.keep_arrays(model.state)
         return history
 
-    def _compare(self, scores: Scores, seconds: Floats) -> dict[str, int] | None:
+    def _compare(self, scores: Scores, aligned: Aligned, rows: Ints) -> dict[str, int] | None:
         shadow, batch = self.loaded.shadow, scores.batch
         if shadow is None or not len(batch):
             return {}
@@ -134,7 +169,8 @@ class PartitionPipeline:
         try:
             values = batch.values[:, list(map(self.loaded.model.sensors.index, shadow.sensors))]
             batch = validated(values, batch.meta, shadow.manifest, batch.rejected)
-            by_shadow = shadow.score_batch(batch, threshold, history, seconds).is_anomaly
+            times, arrivals = Times(aligned.seconds[rows]), aligned.arrivals[rows]
+            by_shadow = shadow.score_batch(batch, threshold, history, times, arrivals).is_anomaly
         except Exception:  # a model on trial must never stop the active one
             log.debug("The shadow model failed", exc_info=True)
             return None

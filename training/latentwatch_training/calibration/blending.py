@@ -7,10 +7,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from latentwatch.batch import Batch, Floats, Ints, Mask
+from latentwatch.formats.local_time import Times
 from latentwatch.model.manifest import Blend
 from latentwatch.model.model import Model
 from latentwatch.model.scores import ScoredGroup, Scores
-from latentwatch.model.state import History
+from latentwatch.state import History
 from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.splits import Splits
 from latentwatch_training.data.statistics import subsample
@@ -26,7 +27,7 @@ MIN_SCALE = 0.01  # of a sensor's spread, for its residuals and its jumps
 
 def score_rows(model: Model, rows: TrainingRows) -> Scores:
     batch = Batch(rows.values, {"asset": rows.assets})
-    return model.score_batch(batch, 0, History.of(rows.assets), rows.seconds)
+    return model.score_batch(batch, 0, History.of(rows.assets), Times(rows.seconds))
 
 
 def initial_blend(rows: TrainingRows, inputs: Floats, normal: Mask, splits: Splits) -> Blend:
@@ -96,8 +97,8 @@ def _term(index: int, part: ScoredGroup) -> Floats | None:
 
 
 def _column(scores: Scores, pick: Callable[[ScoredGroup], Floats | None]) -> Floats:
-    column = np.zeros(len(scores))
+    column = np.zeros(scores.rows)
     for part in scores.groups:
         if (values := pick(part)) is not None:
             column[part.rows] = values
-    return column
+    return column if scores.row_of is None else column[scores.row_of]

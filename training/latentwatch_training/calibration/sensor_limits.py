@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from latentwatch.incidents.sensor_faults import EVERY, advance_repeats
+from latentwatch.incidents.sensor_faults import advance_repeats
+from latentwatch.model.manifest import SAMPLED_EVERY
 from latentwatch.runs import Runs
 from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.splits import Splits
@@ -21,7 +22,7 @@ def usual_range(splits: Splits) -> tuple[tuple[float, float], ...]:
 
 
 def stuck_limits(rows: TrainingRows) -> tuple[int, ...]:
-    order = rows.by_asset[::EVERY]
+    order = rows.by_asset[::SAMPLED_EVERY]
     samples, shape = rows.values[order], (rows.slots.max() + 1, rows.values.shape[1])
     counts = advance_repeats(
         samples, Runs(rows.slots[order]), np.zeros(shape), np.zeros(shape, int)

@@ -5,8 +5,8 @@ import numpy as np
 from latentwatch.batch import Floats, Ints
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.timestamps import meanings
-from latentwatch.model.state import number_assets
 from latentwatch.runs import Runs
+from latentwatch.state import number_assets
 from latentwatch_training.recipe import Recipe
 
 

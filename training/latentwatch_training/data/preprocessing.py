@@ -5,10 +5,11 @@ from msgspec.structs import replace
 
 from latentwatch.batch import Floats, Mask
 from latentwatch.errors import LatentwatchError, listing
-from latentwatch.model.alignment import AssetClock
 from latentwatch.model.manifest import AssetBaseline, Conditioning, Drift
 from latentwatch.model.preprocessing import BUCKETS, Preprocessor
-from latentwatch.model.state import History
+from latentwatch.model.timeline import LineClock
+from latentwatch.runs import Runs
+from latentwatch.state import History
 from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.statistics import effective_sample_size, fill_missing, winsorise
 from latentwatch_training.recipe import Recipe
@@ -31,8 +32,9 @@ def plan_conditioning(rows: TrainingRows, recipe: Recipe) -> tuple[Conditioning,
     """The preprocessing plan, and notices that explain it to the user."""
     plan, notices = Conditioning(fleet=bool(rows.slots.any() and "" not in rows.assets)), []
     if len(rows.pauses):
-        usual, rare = np.quantile(rows.pauses, [0.5, 0.99])
-        plan = replace(plan, period=float(usual), max_gap=float(max(GAP_PERIODS * usual, 2 * rare)))
+        short, usual, long = np.quantile(rows.pauses, [0.01, 0.5, 0.99]).tolist()
+        max_gap = max(GAP_PERIODS * usual, 2 * long)
+        plan = replace(plan, period=usual, max_gap=max_gap, intervals=(short, long))
     if rows.in_order and not recipe.shape and (counters := _find_counters(rows, recipe)):
         plan = replace(plan, counters=counters)
         notices.append(
@@ -69,8 +71,8 @@ def for_serving(plan: Conditioning) -> Conditioning:
 def preprocess(rows: TrainingRows, plan: Conditioning) -> tuple[Floats, Mask]:
     """The network's inputs, and which rows had enough history to be fully preprocessed."""
     order = rows.by_asset
-    history, clock = History.of(rows.assets), AssetClock(plan.max_gap)
-    timeline = clock.advance(history, rows.slots[order], rows.seconds[order])
+    history, runs, steps = History.of(rows.assets), Runs(rows.slots[order]), np.ones_like(order)
+    timeline = LineClock(plan.rate).advance(history, runs, rows.seconds[order], steps, False)
     preprocessor = Preprocessor(plan, rows.profile.columns.sensors)
     inputs, warm = preprocessor.apply(rows.values[order], timeline)
     back = np.argsort(order)

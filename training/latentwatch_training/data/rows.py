@@ -13,7 +13,7 @@ from latentwatch.batch import Floats, Ints, Mask, asset_names
 from latentwatch.errors import LatentwatchError, listing
 from latentwatch.formats.frame import meta_columns, seconds, to_batch
 from latentwatch.formats.series import as_numbers, as_scalars
-from latentwatch.model.state import number_assets
+from latentwatch.state import number_assets
 from latentwatch.tables.order import with_offsets
 from latentwatch.tables.reader import Reader
 from latentwatch.tables.roles import TableProfile, profile_table

@@ -51,6 +51,7 @@ async def _status(detector: NamedDetector, request: Request) -> schemas.Status:
         problems=msgspec.to_builtins(detector.problems.current()),
         model=model.id,
         score_kind=model.manifest.score_kind,
+        period=model.manifest.period,
         device=model.runtime.device,
         device_reason=model.runtime.reason,
         threshold=active.threshold,

@@ -10,7 +10,7 @@ from fastapi import Request, Response
 
 from latentwatch.model.model import Model
 from latentwatch.model.scores import Scores
-from latentwatch.model.state import History
+from latentwatch.state import History
 from latentwatch_service.api import schemas
 from latentwatch_service.api.batcher import Batcher
 from latentwatch_service.api.body import ARROW, DecodedBodies, decode_bodies, is_json
@@ -58,7 +58,9 @@ def _score(detector: Detector, bodies: Sequence[bytes]) -> list[Response]:
             "is_anomaly": is_anomaly[rows],
         }
 
-    return record_responses(decoded, active.model.sensors, 200, content_for)
+    return record_responses(
+        replace(decoded, batch=scores.batch), active.model.sensors, 200, content_for
+    )
 
 
 def _score_separately(
@@ -66,7 +68,7 @@ def _score_separately(
 ) -> Scores:
     """A record's history is the earlier records of its asset in its own request."""
     batch = decoded.batch
-    assets = batch.assets() if model.has_history else []
+    assets = batch.assets() if model.relates(batch) else []
     by_body = [assets[start:stop] for start, stop in decoded.bounds] if assets else []
     if all(len(own) < 2 or len(set(own)) == len(own) for own in by_body):
         return model.score_batch(batch, threshold, None)

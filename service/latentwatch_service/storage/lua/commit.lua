@@ -120,7 +120,12 @@ local function move_cursor()
   redis.call('HSET', key.state, 'cursor:' .. partition, to, 'surplus:' .. partition, surplus)
   redis.call('HINCRBY', key.state, 'seen:' .. partition, arg.entries)
   redis.call('HINCRBY', key.state, 'kept:' .. partition, arg.entries)
-  redis.call('HINCRBY', key.state, 'records_scored', arg.scored)
+end
+
+local function add_totals()
+  for name, count in pairs(arg.totals) do
+    if count > 0 then redis.call('HINCRBY', key.state, name, count) end
+  end
   if arg.compared ~= field('compared') then return end
   for case, count in pairs(arg.comparison) do redis.call('HINCRBY', key.state, case, count) end
 end
@@ -181,6 +186,7 @@ end
 for _, output in ipairs(outputs) do write(output) end
 update_open_incidents()
 if to ~= from then move_cursor() end
+add_totals()
 if #blobs.checkpoint > 0 then save_checkpoint() end
 if field('paused_partition') == tostring(partition) then
   redis.call('HDEL', key.state, 'paused_by', 'paused_partition')

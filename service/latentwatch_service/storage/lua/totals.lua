@@ -13,6 +13,8 @@ return reply {
   backlog_age_seconds = (now - oldest) / 1000,
   paused_by = field('paused_by'),
   records_scored = number('records_scored'),
+  repeats = number('repeats'),
+  late = number('late'),
   anomalies = number('anomalies'),
   dead_letters = number('dead_letters'),
   lost = number('lost'),

@@ -1,4 +1,7 @@
-"""Per-asset state: a few small arrays with one row, a *slot*, for each asset."""
+"""Per-asset state: a few small arrays with one row, a *slot*, for each asset.
+
+An asset with a second line of records has a second slot, which goes wherever its first does.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
@@ -10,13 +13,15 @@ from numpy.typing import DTypeLike, NDArray
 
 from latentwatch.batch import Ints
 
+_Key = str | tuple[str]  # an asset, or its second line
+
 
 class StateArray(NamedTuple):
     """An array that a stage declares. A new asset's row is zeros, which must mean "unknown"."""
 
     name: str  # stored in checkpoints
     shape: tuple[int, ...] = ()  # of one asset's row
-    dtype: DTypeLike = float
+    dtype: DTypeLike = float  # `object` holds bytes of any length
 
 
 class _SavedArray(msgspec.Struct, array_like=True):
@@ -24,9 +29,19 @@ class _SavedArray(msgspec.Struct, array_like=True):
     shape: tuple[int, ...]
     content: bytes
 
+    @classmethod
+    def of(cls, rows: NDArray[Any]) -> "_SavedArray":
+        content = msgspec.msgpack.encode(rows.tolist()) if rows.dtype == object else rows.tobytes()
+        return cls(rows.dtype.str, rows.shape[1:], content)
+
+    def rows(self, count: int) -> NDArray[Any]:
+        if np.dtype(self.kind) == object:
+            return np.array(msgspec.msgpack.decode(self.content), object)
+        return np.frombuffer(self.content, self.kind).reshape(count, *self.shape)
+
 
 class _Saved(msgspec.Struct):
-    assets: list[str]
+    assets: list[_Key]
     arrays: dict[str, _SavedArray]
 
 
@@ -40,7 +55,8 @@ class History:
     """
 
     def __init__(self) -> None:
-        self._slots: dict[str, int] = {}
+        self._slots: dict[_Key, int] = {}
+        self._second_lines = 0
         self._arrays: dict[str, NDArray[Any]] = {}
         self._capacity = 0
 
@@ -52,7 +68,7 @@ class History:
         return history
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return len(self._slots) - self._second_lines
 
     def __contains__(self, asset: str) -> bool:
         return asset in self._slots
@@ -66,7 +82,7 @@ class History:
     @property
     def assets(self) -> list[str]:
         """In the order of their slots."""
-        return list(self._slots)
+        return [key for key in self._slots if isinstance(key, str)]
 
     def slot(self, asset: str) -> int:
         return self._slots.get(asset, -1)
@@ -82,9 +98,15 @@ class History:
             self._add_assets(new[: max(0, limit - len(self))])
             return np.array([self._slots.get(asset, -1) for asset in assets], np.intp)
 
+    def second_slots(self, assets: Sequence[str]) -> Ints:
+        """The slots of the second lines of known assets."""
+        keys = [(asset,) for asset in assets]
+        self._add_assets([key for key in dict.fromkeys(keys) if key not in self._slots])
+        return np.array([self._slots[key] for key in keys], np.intp)
+
     def reset(self, assets: Iterable[str]) -> None:
         """Set these assets' state back to that of new ones."""
-        slots = [self._slots[asset] for asset in assets if asset in self._slots]
+        slots = [self._slots[key] for key in self._known_keys(assets)]
         for array in self._arrays.values():
             array[slots] = 0
 
@@ -93,36 +115,47 @@ class History:
         self._arrays = {name: array for name, array in self._arrays.items() if name in names}
 
     def keep_assets(self, wanted: Callable[[str], bool]) -> None:
-        kept = np.array(list(map(wanted, self._slots)), bool)
+        kept = np.array([wanted(x if isinstance(x, str) else x[0]) for x in self._slots], bool)
         self._arrays = {name: array[: len(kept)][kept] for name, array in self._arrays.items()}
         self._slots = {asset: slot for slot, asset in enumerate(compress(self._slots, kept))}
         self._capacity = len(self._slots)
+        self._second_lines = self._capacity - len(self.assets)
 
     def to_bytes(self, assets: Iterable[str]) -> bytes:
         """The state of those of these assets that are known."""
-        known = list(filter(self._slots.__contains__, assets))
-        slots = self.assign_slots(known, 0)
-        arrays = {
-            name: _SavedArray(array.dtype.str, array.shape[1:], array.take(slots, 0).tobytes())
-            for name, array in self._arrays.items()
-        }
-        return msgspec.msgpack.encode(_Saved(known, arrays))
+        keys = self._known_keys(assets)
+        slots = np.fromiter(map(self._slots.__getitem__, keys), np.intp, len(keys))
+        arrays = {x: _SavedArray.of(self._arrays[x].take(slots, 0)) for x in sorted(self._arrays)}
+        return msgspec.msgpack.encode(_Saved(keys, arrays))
 
     def load(self, content: bytes) -> list[str]:
         """Add the assets that `to_bytes` saved, replacing any that are known. Returns them."""
         saved = msgspec.msgpack.decode(content, type=_Saved)
-        self.reset(saved.assets)
-        slots = self.assign_slots(saved.assets, len(self) + len(saved.assets))
+        self.reset(assets := [key for key in saved.assets if isinstance(key, str)])
+        self._add_assets([key for key in saved.assets if key not in self._slots])
+        slots = [self._slots[key] for key in saved.assets]
         for name, array in saved.arrays.items():
-            rows = np.frombuffer(array.content, array.kind).reshape(len(slots), *array.shape)
-            self[StateArray(name, array.shape, array.kind)][slots] = rows
-        return saved.assets
+            self[StateArray(name, array.shape, array.kind)][slots] = array.rows(len(slots))
+        return assets
 
-    def _add_assets(self, assets: Iterable[str]) -> None:
-        for asset in assets:
-            self._slots[asset] = len(self._slots)
-        if len(self) > self._capacity:
-            self._capacity = max(len(self), self._capacity * 3 // 2)
+    def adopt(self, other: "History", arrays: Sequence[StateArray]) -> None:
+        """Take over some arrays of another history."""
+        self._add_assets([key for key in other._slots if key not in self._slots])
+        slots = [self._slots[key] for key in other._slots]
+        for array in arrays:
+            self[array][slots] = other[array][: len(slots)]
+
+    def _known_keys(self, assets: Iterable[str]) -> list[_Key]:
+        known = list(filter(self._slots.__contains__, assets))
+        seconds = ((asset,) for asset in known) if self._second_lines else ()
+        return [*known, *filter(self._slots.__contains__, seconds)]
+
+    def _add_assets(self, keys: Iterable[_Key]) -> None:
+        for key in keys:
+            self._slots[key] = len(self._slots)
+            self._second_lines += not isinstance(key, str)
+        if len(self._slots) > self._capacity:
+            self._capacity = max(len(self._slots), self._capacity * 3 // 2)
             for name, old in self._arrays.items():
                 self._arrays[name] = np.zeros((self._capacity, *old.shape[1:]), old.dtype)
                 self._arrays[name][: len(old)] = old

@@ -4,7 +4,7 @@ import numpy as np
 
 from latentwatch.batch import Batch, Floats
 from latentwatch.formats.local_time import STATE_WIDTH, Times, resolve
-from latentwatch.model.state import History, StateArray
+from latentwatch.state import History, StateArray
 
 
 class ClockChanges:

@@ -1,0 +1,1 @@
+"""The rules of the align stage, for one asset's records at a time."""

@@ -1,0 +1,299 @@
+"""Sort out one asset's records by their own time.
+
+A *line* is a run of records whose times follow each other. The leading line is the live one. A
+backfill, or a file that is sent again, goes on a second line with a state of its own. A record that
+fits neither is a *stray*, until another one follows it.
+"""
+
+import math
+import time as clock
+from collections import Counter
+from collections.abc import Generator, Iterator
+
+import msgspec
+import numpy as np
+
+from latentwatch.batch import is_absent, readings_needed
+from latentwatch.feeds.holding import Tag
+from latentwatch.feeds.merging import Merger, Plan
+from latentwatch.feeds.types import FAR, Rate, Record, Row
+
+RECENT = 16  # records, among which a repeat is recognised
+MAX_STRAYS = 3
+SLOW_REACH = 3  # a slow feed's next record comes within this many of its usual intervals
+NEAR = 2.5  # intervals from a stray, within which a record follows it
+PACE_TOLERANCE = 0.3  # times keep pace with arrivals if their steps differ by less than this share
+TAKE_OVER_SECONDS = 60.0  # at least; then a line that keeps pace replaces an idle leading line
+STEADY_ROWS = 10  # a tag that has gone unsent for so long is a setting, which a new line shares
+
+STRAY = "its time is far from those of its asset's other records, and no others came with it"
+
+
+class Line(msgspec.Struct, array_like=True):
+    newest: float = math.nan  # the time of its latest record
+    arrival: float = math.nan  # of that record
+    last_row: float = math.nan  # the time of its latest row
+    advanced: float = math.nan  # and of the latest that advanced the state
+    pause: float = 0.0  # before that one
+    usual: float = 0.0  # the shorter of the last two pauses
+    whole: bytes = b""  # its latest readings, while it has no merger
+    merger: Merger | None = None
+    is_filling: bool = False  # records came for the pause before its next row
+
+    def reaches(self, time: float, rate: Rate) -> bool:
+        return 0 < time - self.newest <= max(rate.max_gap, SLOW_REACH * self.usual)
+
+    def is_at(self, record: Record, plan: Plan) -> bool:
+        """Whether a record is of the same moment as the latest."""
+        period = self.merger.period(plan) if self.merger else plan.rate.period
+        is_in_parts = record.is_partial or (self.merger and self.merger.is_holding)
+        return 0 <= self.newest - record.time <= (period if is_in_parts else 0)
+
+    def keep(self, record: Record, plan: Plan) -> None:
+        """Remember a whole record, since partial ones may follow."""
+        values = record.values(plan.width) if record.lacks_settings and self.whole else None
+        if values is None:
+            assert isinstance(record.readings, bytes)
+            self.whole = record.readings
+        else:
+            values, unsent = values.copy(), plan.settings[is_absent(values)[plan.settings]]
+            values[unsent] = np.frombuffer(self.whole)[unsent]
+            self.whole = values.tobytes()
+
+    def pace(self, row: Row, rate: Rate) -> None:
+        """Decide whether a row advances the state: about once a period, however many come."""
+        time = row.first.time
+        if math.isnan(time):
+            if not row.first.is_partial:
+                row.advances = True
+                return
+            time = row.first.arrival
+        pause, interval, self.last_row = time - self.advanced, time - self.last_row, time
+        if pause == 0:  # a clock that is coarser than the feed
+            row.advances = row.is_full or math.isnan(row.first.time)
+        else:
+            is_early = (
+                interval < rate.shortest and -rate.period < pause < rate.period - interval / 2
+            )
+            row.advances = not is_early
+        if row.advances:
+            self.advanced = time
+            if pause > 0:
+                self.pause, self.usual = pause, min(pause, self.pause)
+        row.usual, row.is_filled, self.is_filling = self.usual, self.is_filling, False
+
+
+class Stray(msgspec.Struct, array_like=True):
+    record: Record
+    count: int  # of its asset's records, up to it
+    newest: float  # the leading line's time then
+    is_used: bool = False  # it was scored, or its readings are held
+
+
+class Feed(msgspec.Struct, array_like=True):
+    lines: list[Line]
+    recent: list[int] = []  # a ring of fingerprints
+    count: int = 0
+    leader: int = 0
+    current: int = 0  # the line of the latest record
+    since: tuple[float, float] = (math.nan, math.nan)  # the time and arrival at which that began
+    strays: list[Stray] = []
+
+    def add(
+        self, record: Record, fingerprint: int, plan: Plan, counts: Counter[str]
+    ) -> Iterator[Row]:
+        """The rows that a record gives or ends, in order."""
+        if math.isnan(record.time):
+            yield from self._append(self.leader, record, plan)
+            return
+        if fingerprint in self.recent:
+            counts["repeats"] += 1
+            yield from self._repeat(record, plan)
+            return
+        self.recent[self.count % RECENT] = fingerprint
+        self.count += 1
+        number = self._line_for(record, plan)
+        if number is None and (stray := self._confirmed_by(record, plan.rate)):
+            self.strays.remove(stray)
+            number = yield from self._resume_at(stray, plan)
+        leader = self.lines[self.leader]
+        if number is None and _keeps_pace(record, leader.newest, leader.arrival):
+            number = self.leader  # its arrival confirms the pause
+        if number is None:
+            yield from self._set_aside(record, plan, counts)
+        else:
+            yield from self._append(number, record, plan)
+
+    def close(self, now: float, plan: Plan) -> Iterator[Row]:
+        """End the rows whose wait is over. Infinity ends all."""
+        for number, line in enumerate(self.lines):
+            if line.merger and line.merger.first and not line.merger.deadline(plan) >= now:
+                yield self._placed(number, line.merger.close(plan), plan)
+
+    def previews(self, plan: Plan) -> Iterator[Row]:
+        """A verdict for now, for the records of this batch that still wait."""
+        for number, line in enumerate(self.lines):
+            if line.merger and line.merger.first and line.merger.members:
+                row = line.merger.preview(plan)
+                row.line, row.is_echo = number, True
+                yield row
+        for stray in self.strays:
+            if stray.record.is_partial and stray.record.index >= 0:
+                yield Row(stray.record, [stray.record.index], rejected=STRAY, is_echo=True)
+
+    def deadline(self, plan: Plan) -> float:
+        """The first arrival at which an open row ends; 0 if there is none."""
+        waits = [x.merger.deadline(plan) for x in self.lines if x.merger and x.merger.first]
+        return min((math.inf if math.isnan(x) else x for x in waits), default=0)
+
+    def waiting(self, plan: Plan) -> Iterator[tuple[Record, bool]]:
+        """The records that it holds, each with whether it may become a dead letter."""
+        for merger in filter(None, (line.merger for line in self.lines)):
+            if merger.first:
+                yield merger.first, merger.records == 1 and merger.lacks_readings(plan)
+        yield from ((stray.record, not stray.is_used) for stray in self.strays)
+
+    def _line_for(self, record: Record, plan: Plan) -> int | None:
+        time, leader, other = record.time, self.lines[self.leader], 1 - self.leader
+        if math.isnan(leader.newest) or leader.reaches(time, plan.rate):
+            return self.leader
+        if self.lines[self.current].is_at(record, plan):
+            return self.current
+        if len(self.lines) > 1 and self.lines[other].reaches(time, plan.rate):
+            return other
+        if leader.is_at(record, plan):
+            return self.leader
+        if record.is_partial and len(self.lines) > 1 and self.lines[other].is_at(record, plan):
+            return other
+        return None
+
+    def _confirmed_by(self, record: Record, rate: Rate) -> Stray | None:
+        leader = self.lines[self.leader]
+        for stray in reversed(self.strays):
+            step, leap = record.time - stray.record.time, stray.record.time - leader.newest
+            if 0 < step <= NEAR * max(rate.period, leader.usual):
+                return stray
+            earliest = -rate.period if record.is_partial else 0
+            latest = max(rate.max_gap, SLOW_REACH * leap if leap < FAR else 0)
+            if stray.count == self.count - 1 and earliest <= step <= latest:
+                return stray
+        return None
+
+    def _resume_at(self, stray: Stray, plan: Plan) -> Generator[Row, None, int]:
+        """Go on from a stray: after a pause of the line before it, or else on a new line."""
+        time = stray.record.time
+        behind = [
+            (time - x.newest, at) for at, x in enumerate(self.lines) if 0 < time - x.newest < FAR
+        ]
+        number = min(behind)[1] if behind else 1 - self.leader
+        is_filling = bool(behind) and stray.newest < self.lines[number].newest
+        if not behind or (is_filling and number == self.leader):  # the backfill keeps that line
+            number = 1 - self.leader
+            if number < len(self.lines) and (merger := self.lines[number].merger) and merger.first:
+                yield self._placed(number, merger.close(plan), plan)
+            line = Line(merger=self._held_by_leader(0 if is_filling else STEADY_ROWS))
+            self.lines[number : number + 1] = [line]
+        self.lines[number].is_filling = is_filling
+        for row in self._append(number, stray.record, plan):
+            if row.first.is_scored:
+                row.is_echo, row.members = True, []
+            yield row
+        return number
+
+    def _held_by_leader(self, rows: int) -> Merger | None:
+        """A merger with the values that the leading line has held for so many rows."""
+        merger = self.lines[self.leader].merger
+        if not (merger and merger.is_holding):
+            return None
+        tags = [Tag(x.value, reports=1) if x.unsent >= rows else Tag() for x in merger.tags]
+        return Merger(tags, is_holding=True, credit=merger.credit)
+
+    def _set_aside(self, record: Record, plan: Plan, counts: Counter[str]) -> Iterator[Row]:
+        leader = self.lines[self.leader]
+        leap = record.time - leader.newest
+        if not 0 < leap < FAR:
+            counts["late"] += 1
+        self.strays.append(stray := Stray(record, self.count, leader.newest, not record.is_partial))
+        if not record.is_partial:
+            record.is_scored = True
+            row = self._with_held_values(self.leader, record, plan)
+            row.is_live = 0 < leap < FAR
+            yield row
+        elif leader.merger and -FAR < leap < 0:  # such as a setting that last changed long ago
+            stray.is_used = leader.merger.hold(record.cells(), record.time)
+        if len(self.strays) > MAX_STRAYS:
+            oldest = self.strays.pop(0)
+            counts["strays"] += 1
+            if oldest.record.is_partial:
+                record = oldest.record
+                members = [record.index] * (record.index >= 0)
+                yield Row(record, members, rejected=STRAY, is_echo=oldest.is_used)
+
+    def _repeat(self, record: Record, plan: Plan) -> Iterator[Row]:
+        merger = self.lines[self.current].merger
+        if merger and merger.is_holding and merger.first:
+            merger.members.append(record.index)
+        else:
+            row = self._with_held_values(self.current, record, plan)
+            row.is_echo = True
+            yield row
+
+    def _with_held_values(self, number: int, record: Record, plan: Plan) -> Row:
+        """A row of one record, which changes nothing."""
+        merger = self.lines[number].merger
+        if merger and merger.is_holding:
+            own = msgspec.structs.replace(merger, first=record, members=[record.index], records=1)
+            own.cells = merger.cells | record.cells()
+            row = own.preview(plan)
+        else:
+            row = Row(record, [record.index])
+        row.line = number
+        return row
+
+    def _append(self, number: int, record: Record, plan: Plan) -> Iterator[Row]:
+        line = self.lines[number]
+        if not math.isnan(record.time):
+            if number != self.current:
+                self.current, self.since = number, (record.time, record.arrival)
+            if number != self.leader and self._takes_over(record, plan.rate):
+                self.leader = number
+            if not record.time < line.newest:
+                line.newest, line.arrival = record.time, record.arrival
+        if line.merger is None and not (record.is_partial or record.says_unchanged):
+            line.keep(record, plan)
+            yield self._placed(number, Row(record, [record.index]), plan)
+            return
+        if line.merger is None:
+            line.merger = _merger_after(line.whole, plan)
+        for row in line.merger.add(record, plan, self.count):
+            yield self._placed(number, row, plan)
+        if line.merger.credit <= 0 and line.merger.first is None:
+            line.whole, line.merger = np.array([x.value for x in line.merger.tags]).tobytes(), None
+
+    def _takes_over(self, record: Record, rate: Rate) -> bool:
+        """Whether a record of the second line shows that this is the live one."""
+        leader = self.lines[self.leader]
+        if abs(record.time - leader.newest) >= FAR:
+            now = clock.time() if math.isnan(record.arrival) else record.arrival
+            return abs(record.time - now) < abs(leader.newest - now)
+        waited = record.arrival - self.since[1] > max(TAKE_OVER_SECONDS, rate.longest)
+        return record.time > leader.newest or (waited and _keeps_pace(record, *self.since))
+
+    def _placed(self, number: int, row: Row, plan: Plan) -> Row:
+        row.line, row.is_live = number, number == self.leader
+        if row.values is None or sum(x == x for x in row.values) >= readings_needed(plan.width):
+            self.lines[number].pace(row, plan.rate)
+        return row
+
+
+def _keeps_pace(record: Record, time: float, arrival: float) -> bool:
+    """Whether as much time has passed since then by the record's clock as by its arrival."""
+    passed = record.time - time
+    return abs(passed - (record.arrival - arrival)) < PACE_TOLERANCE * passed
+
+
+def _merger_after(whole: bytes, plan: Plan) -> Merger:
+    merger = Merger([Tag() for _ in range(plan.width)])
+    for place, value in Record(math.nan, math.nan, -1, whole).cells().items():
+        merger.tags[place].report(value)
+    return merger

@@ -1,0 +1,65 @@
+"""Where each row stands among its line's earlier rows, for the stages that use the recent past."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from latentwatch.batch import Floats, Ints, Mask
+from latentwatch.feeds.aligned import Held
+from latentwatch.feeds.ordering import SLOW_REACH
+from latentwatch.feeds.types import Rate
+from latentwatch.runs import Runs
+from latentwatch.state import History, StateArray
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    """The arrays are by row, and the rows are sorted by line."""
+
+    history: History
+    runs: Runs
+    pauses: Floats  # seconds since the row before; NaN if unknown
+    ages: Ints  # the rows since the last gap
+    steps: Ints  # the periods that it stands for
+    stretch: Floats  # how many times as old as in training the last two rows are; at least 1
+    is_aside: Mask | None = None  # a stray, or on a line that began beside another
+    by_asset: tuple[Ints, Runs] | None = None  # the same rows by asset, if any has two lines
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Rows of a batch that are scored together: those with history, or those without."""
+
+    rows: Ints | slice
+    values: Floats
+    timeline: Timeline | None
+    is_complete: bool  # known to hold no NaN
+    held: Held | None = None
+
+
+class LineClock:
+    """Keeps each line's last time, and counts its rows since the last gap."""
+
+    def __init__(self, rate: Rate, prefix: str = "") -> None:
+        self._rate = rate
+        self.state = (
+            StateArray(f"{prefix}time"),
+            StateArray(f"{prefix}age", (), int),
+            StateArray(f"{prefix}pause"),
+        )
+
+    def advance(
+        self, history: History, runs: Runs, seconds: Floats, steps: Ints, by_arrival: Mask | bool
+    ) -> Timeline:
+        """Arrivals are uneven, so a row that goes by one is aged only if the feed stays slow."""
+        rate, (last_time, age, last_pause) = self._rate, map(history.__getitem__, self.state)
+        pauses = seconds - runs.advance_last(seconds, last_time)
+        before = runs.advance_last(pauses, last_pause)
+        is_gap = (pauses < 0) | (
+            pauses > np.maximum(rate.max_gap, SLOW_REACH * rate.period * steps)
+        )
+        ages = runs.advance_count(is_gap, age)
+        ages[is_gap] = 0
+        spans = np.where(by_arrival, np.minimum(pauses, before), (pauses + before) / 2)
+        stretch = np.where(spans > rate.longest, spans / rate.period, 1)
+        return Timeline(history, runs, pauses, ages, steps, stretch)

@@ -1,0 +1,266 @@
+"""Records as plants send them: tag by tag, by exception, at other rates, twice, and late."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from latentwatch import History
+from latentwatch.feeds.feeds import Delivery
+from latentwatch.formats.frame import to_batch
+from latentwatch.formats.json import JsonReader
+from latentwatch.formats.local_time import Times
+from latentwatch.formats.records import combine
+from latentwatch.incidents.tracker import Tracker
+from latentwatch.incidents.types import Rules
+from latentwatch.pipeline import Pipeline
+from latentwatch.simulator import Fault, simulate
+from latentwatch.tables import text
+from latentwatch.tables.reader import Reader
+from latentwatch_cli.commands.score import score as score_command
+from latentwatch_training import train
+from tests import deliveries
+from tests.deliveries import DELIVERIES, in_seconds, incidents
+from tests.records import SENSORS
+from tests.rig import PUMPS
+
+ROW = pl.int_range(pl.len())
+HEALTHY = in_seconds(simulate(1500, pumps=1, seed=7))
+FAULTY = in_seconds(
+    simulate(1500, pumps=1, seed=7, faults=[Fault("worn bearing", "pump-1", 600, 900)])
+)
+
+
+def delivered(way, table, seed=0):
+    return DELIVERIES[way](table, 1.0, np.random.default_rng(seed))
+
+
+def opened(model, records):
+    entries = (x for x in incidents(model, records) if x.state == "opened")
+    return [(x.kind, x.top_sensors[0].name if x.top_sensors else x.sensors) for x in entries]
+
+
+def as_long(records):
+    long = records.unpivot(index=["time", "asset"], variable_name="tag")
+    return long.drop_nulls().sort("time", maintain_order=True)
+
+
+@pytest.mark.parametrize("way", DELIVERIES)
+def test_one_fault_gives_one_incident_and_healthy_data_none_however_it_is_delivered(model, way):
+    for seed in range(8):
+        assert opened(model, delivered(way, FAULTY, seed)) == [("anomaly", "vibration")]
+        assert opened(model, delivered(way, HEALTHY, seed)) == []
+        assert model.score(delivered(way, HEALTHY, seed)).is_anomaly.mean() < 0.002
+
+
+@pytest.mark.parametrize("way", ["a tag a message", "by exception"])
+def test_a_long_table_goes_through_the_same_stage(model, way):
+    records = delivered(way, FAULTY)
+    by_row, by_record = model.score(as_long(records)).score, model.score(records).score
+    np.testing.assert_allclose(by_row, by_record[:: len(records) // len(by_row)], 1e-4)
+
+
+def test_tags_score_as_the_rows_that_they_make(model):
+    by_tag = model.score(delivered("a tag a message", FAULTY)).score
+    np.testing.assert_allclose(by_tag, model.score(FAULTY).score.repeat(len(SENSORS)), 1e-4)
+
+
+@pytest.mark.parametrize("way", ["5 times faster", "all twice"])
+def test_early_rows_and_repeats_leave_the_state_alone(model, way):
+    scores = model.score(delivered(way, FAULTY)).score
+    np.testing.assert_allclose(
+        scores[:: len(scores) // len(FAULTY)], model.score(FAULTY).score, 1e-4
+    )
+
+
+@pytest.mark.parametrize("shift", [-3600, -1.7e9, 2.2e9, 500])
+def test_a_stray_time_changes_no_other_score(model, shift):
+    stray = FAULTY[700].with_columns(pl.col("time") + shift, vibration=1.0)
+    scores = model.score(pl.concat([FAULTY[:700], stray, FAULTY[700:]])).score
+    np.testing.assert_allclose(np.delete(scores, 700), model.score(FAULTY).score, 1e-4)
+
+
+@pytest.mark.parametrize("stamp", [0.0, 4e9])
+def test_a_clock_that_starts_wrong_or_goes_wrong_for_a_while_hides_and_doubles_nothing(
+    model, stamp
+):
+    for first, last in ((0, 0), (0, 50), (700, 710)):
+        time = pl.when(ROW.is_between(first, last)).then(stamp + ROW).otherwise("time")
+        assert opened(model, FAULTY.with_columns(time=time)) == [("anomaly", "vibration")]
+
+
+def test_a_backfill_shows_its_own_fault_and_leaves_the_live_one_open(model):
+    old = in_seconds(
+        simulate(400, pumps=1, faults=[Fault("blocked cooling fan", "pump-1", 100, 200)])
+    )
+    records = pl.concat([FAULTY[:700], old.with_columns(pl.col("time") - 1e5), FAULTY[700:]])
+    entries = [(x.state, x.top_sensors[0].name) for x in incidents(model, records)]
+    assert entries == [
+        ("opened", "vibration"),
+        ("opened", "temperature"),
+        ("closed", "temperature"),
+        ("closed", "vibration"),
+    ]
+    live = np.delete(model.score(records).score, np.s_[700:1100])
+    np.testing.assert_allclose(live, model.score(FAULTY).score, 1e-4)
+
+
+def test_a_file_that_is_sent_again_shows_its_fault_again(model):
+    twice = pl.concat([FAULTY, FAULTY])
+    assert opened(model, twice) == [("anomaly", "vibration")] * 2
+    np.testing.assert_allclose(*model.score(twice).score.reshape(2, -1), 1e-4)
+
+
+@pytest.mark.parametrize("way", ["a tag a message", "by exception"])
+def test_a_tag_that_stops_is_reported_as_missing(model, way):
+    records = delivered(way, HEALTHY)
+    records = records.with_columns(pl.when(pl.col("time") < HEALTHY["time"][500]).then("vibration"))
+    assert ("missing", ["vibration"]) in opened(model, records)
+    assert model.score(records).missing[len(records) - 1] == ["vibration"]
+
+
+def test_an_absent_key_of_an_asset_that_sends_whole_rows_is_missing(model):
+    absent = HEALTHY.with_columns(pl.when(ROW < 100).then("flow"))
+    absent = absent.with_columns(pl.when(ROW != 200).then(pl.col(SENSORS[1:])))
+    scores = model.score(absent)
+    assert scores.missing[100] == scores.missing[201] == ["flow"]
+    assert list(scores.rejected) == [200]
+
+
+@pytest.mark.parametrize(
+    ("quality", "is_missing"),
+    [
+        *((x, True) for x in ("Bad", "StatusBadSensorFailure (0x808C0000)", 0x808C0000, 24, False)),
+        *((x, False) for x in ("Good", "Uncertain", 192, 0, True, None)),
+    ],
+)
+def test_a_bad_quality_makes_a_reading_missing_and_is_not_held(model, quality, is_missing):
+    readings = as_long(HEALTHY[:10]).rename({"tag": "Sensor"}).to_dicts()
+    readings[-5] |= {"quality": quality}
+    items = [
+        {
+            "tags": x,
+            "fields": {x["Sensor"]: x["value"], "Quality": x.get("quality")},
+            "timestamp": x["time"],
+        }
+        for x in readings
+    ]
+    for body in (readings, items):
+        batch = combine(
+            [JsonReader(model.manifest).read(json.dumps(body).encode())], model.manifest
+        )
+        scores = model.score_batch(batch, model.threshold, History())
+        assert scores.missing.get(len(batch) - 1, []) == ["flow"] * is_missing
+        assert not scores.is_anomaly.any()
+
+
+def test_a_long_table_holds_a_setting_and_leaves_out_bad_readings(tmp_path):
+    long = as_long(HEALTHY[:200].with_columns(setting=pl.when(ROW % 150 == 0).then(ROW + 50.0)))
+    is_bad = (pl.col("tag") == "flow") & (ROW % 50 == 2)
+    long = long.with_columns(
+        value=pl.when(~is_bad).then("value").otherwise(0), quality=192 * ~is_bad
+    )
+    long.write_csv(tmp_path / "long.csv")
+    table = Reader().read([tmp_path / "long.csv"])
+    assert table["setting"].to_list() == [50] * 150 + [200] * 50
+    assert table["flow"].is_nan().any()
+    assert table["flow"].min() > 10
+
+
+@pytest.fixture(scope="module")
+def tight():
+    """A model with every kind of history, whose last sensor moves by far less than 1% of itself."""
+    return train(
+        with_extras(simulate(600, pumps=2)),
+        bottleneck=2,
+        steps=200,
+        baseline="20s",
+        asset_baseline=10,
+    )
+
+
+def with_extras(plant):
+    return plant.with_columns(
+        litres=pl.col("flow").cum_sum().over("asset"), level=1000 + pl.col("flow") / 10
+    )
+
+
+def test_a_deadband_that_is_wider_than_a_sensor_moves_is_no_fault():
+    plant = simulate(3000, pumps=1).with_columns(level=1000 + pl.col("flow") / 10)
+    model = train(plant[:2000], bottleneck=2, steps=200)
+    later = in_seconds(plant[2000:])
+    assert opened(model, delivered("by exception", later)) == opened(model, later) == []
+    stepped = later.with_columns(pl.col("level") + 30 * ROW.is_between(500, 600))
+    [_, closed] = incidents(model, delivered("by exception", stepped))
+    assert (closed.top_sensors[0].name, closed.duration_seconds) == (
+        "level",
+        pytest.approx(100, abs=10),
+    )
+
+
+def jumbled(seed):
+    """Two assets, each with stretches that are delivered in one or two ways."""
+    random, feeds = np.random.default_rng(seed), []
+    plant = in_seconds(with_extras(simulate(240, pumps=2, seed=seed)))
+    plant = plant.with_columns(pl.col("vibration") + 2 * (ROW % 150 > 100))
+    ways = [*DELIVERIES.values(), lambda table, *_: table.with_columns(pl.col("time") - 50)]
+    for own in plant.partition_by("asset"):
+        parts = []
+        for part in own.iter_slices(60):
+            part = ways[random.integers(len(ways))](part, 1.0, random)
+            again = [deliveries.whole, deliveries.twice, deliveries.with_stray_stamps]
+            parts.append(again[random.integers(3)](part, 1.0, random).select(own.columns))
+        feed = pl.concat(parts)
+        feeds.append(
+            feed.with_columns(
+                arrival=np.cumsum(random.choice([0.01, 3], len(feed), p=[0.97, 0.03]))
+            )
+        )
+    return pl.concat(feeds).sort("arrival", maintain_order=True).with_columns(id=ROW)
+
+
+def verdicts(model, records, cuts):
+    """Through fresh objects for each piece, as if the worker had died in between."""
+    saved, found, entries = None, {}, []
+    for rows in [*np.split(np.arange(len(records)), sorted(cuts)), np.arange(0)]:
+        history, tracker, piece = History(), Tracker(model, model.threshold, Rules()), records[rows]
+        if saved:
+            history.load(saved[0]), tracker.load(saved[1])
+        arrivals = piece["arrival"].to_numpy() + 1.8e9
+        delivery = Delivery(arrivals, arrivals[0] if len(rows) else np.inf)
+        batch = to_batch(piece, model.manifest, ["asset", "id"])
+        aligned, scores, new = Pipeline(model, model.threshold, tracker, history).run(
+            batch, Times(piece["time"].to_numpy()), delivery
+        )
+        for row in np.flatnonzero(~aligned.is_echo).tolist():
+            assert (
+                found.setdefault(scores.batch.meta["id"][row], score := scores.score[row]) is score
+            )
+        entries += new
+        saved = history.to_bytes(history.assets), tracker.to_bytes(tracker.history.assets)
+    return found, Counter((x.event_id, x.state, x.time, x.records) for x in entries)
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 10_000), st.sampled_from([3, 30, 100]))
+def test_no_verdict_or_incident_depends_on_batches_or_restarts(tight, seed, pieces):
+    records = jumbled(seed)
+    cuts = set(np.random.default_rng(seed).integers(1, len(records), pieces).tolist())
+    (scores, entries), (expected, expected_entries) = (
+        verdicts(tight, records, x) for x in (cuts, ())
+    )
+    assert scores == pytest.approx(expected, rel=1e-3, nan_ok=True)
+    assert entries == expected_entries
+
+
+def test_a_file_gives_each_record_its_rows_score_wherever_it_is_cut(model, tmp_path, monkeypatch):
+    records = delivered("a tag a message", FAULTY[550:700])[:-2]
+    records.write_csv(tmp_path / "in.csv")
+    monkeypatch.setattr(text, "PIECE", 1000)
+    score_command(PUMPS, [tmp_path / "in.csv"], tmp_path / "out.parquet", device="cpu")
+    written = pl.read_parquet(tmp_path / "out.parquet")
+    np.testing.assert_allclose(written["score"], model.score(records).score, 1e-4)
