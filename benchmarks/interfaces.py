@@ -58,14 +58,18 @@ def online(path, table):
             scoring(part.with_columns(sensor_00=None), as_json),
         )
         yield "`/v1/score`, one record", scoring(part[:1], as_json, 64)
-        yield "`/v1/records`, JSON", rates.ingest(service, table[:16_000], as_json, 4, 2, 1)
-        yield "`/v1/records`, one record", rates.ingest(service, table[:16], as_json, 64, 2, 1)
+        untimed = table.drop("time", strict=False)  # or what is sent over and over would be repeats
+        yield "`/v1/records`, JSON", rates.ingest(service, untimed[:16_000], as_json, 4, 2, 1)
+        yield "`/v1/records`, one record", rates.ingest(service, untimed[:16], as_json, 64, 2, 1)
         for form in ("JSON", "pairs"):
-            yield f"XADD, {form}", rates.drain(service, table[:records], form, records, 1)
-        many = table[: 5 * records]
+            yield f"XADD, {form}", rates.drain(service, untimed[:records], form, records, 1)
+        many = table[: min(5 * records, len(table) * 3 // 4)]
         yield "`Client.send`, a frame", per_second(len(many), send, many)
         service.client.set_threshold(0)
-        yield "the same, all flagged", per_second(len(many[:50_000]), send, many[:50_000])
+        yield (
+            "the same, all flagged",
+            per_second(len(later := table[len(many) :][:50_000]), send, later),
+        )
 
 
 def main():

@@ -16,6 +16,7 @@ PAGES = [
     "docs/training.md",
     "docs/senders.md",
     "docs/day-to-day.md",
+    "docs/feeds.md",
 ]
 QUICK = """
 latentwatch() { if [ "$1" = train ]; then set -- "$@" --steps 60; fi; command latentwatch "$@"; }

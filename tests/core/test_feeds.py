@@ -171,6 +171,22 @@ def test_a_long_table_holds_a_setting_and_leaves_out_bad_readings(tmp_path):
     assert table["flow"].min() > 10
 
 
+def test_in_a_file_of_json_lines_null_is_missing_and_an_absent_key_is_held(
+    model, tmp_path, monkeypatch
+):
+    records = [
+        HEALTHY.row(0, named=True),
+        *({"time": x, "asset": "pump-1", "speed": 2450} for x in HEALTHY["time"][1:30]),
+    ]
+    records[5] |= {"flow": None}
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    monkeypatch.setattr(text, "PIECE", 1000)
+    score_command(PUMPS, [tmp_path / "in.jsonl"], tmp_path / "out.parquet", device="cpu")
+    assert (
+        pl.read_parquet(tmp_path / "out.parquet")["missing"].to_list() == [None] * 5 + ["flow"] * 25
+    )
+
+
 @pytest.fixture(scope="module")
 def tight():
     """A model with every kind of history, whose last sensor moves by far less than 1% of itself."""

@@ -69,6 +69,8 @@ class Silence:
         by_model = max(gap, SHORTEST_SILENCE) if gap else math.inf
         self.seconds = by_model if given is None else given or math.inf
         self._slow = max(SLOW_FACTOR * period, (gap or 0) / 2)  # seconds between records
+        if manifest.conditioning.counters:  # which are not watched at any slower rate
+            self._slow = manifest.conditioning.rate.longest
         self._interruptions, self._is_given = interruptions, given is not None
 
     def track(
@@ -152,8 +154,9 @@ class Silence:
 
     def _limit(self, usual: Floats, patience: Floats) -> Floats:
         """An asset that always pauses for longer than the rule allows is slow, and not silent."""
-        limit = np.where(usual > self.seconds, SLOW_FACTOR * usual, self.seconds)
-        return limit if self._is_given else np.maximum(limit, patience)
+        if self._is_given:
+            return np.where(usual > self.seconds, SLOW_FACTOR * usual, self.seconds)
+        return np.maximum(np.maximum(SLOW_FACTOR * usual, patience), self.seconds)
 
 
 def _usual(last: Floats, before_last: Floats) -> Floats:

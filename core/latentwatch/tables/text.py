@@ -44,9 +44,15 @@ def read_text(
     head = text.read(HEAD) + text.readline(PIECE)
     text.seek(0)
     if not is_body and re.match(r"\s*\[\s*\{", head):
-        yield _json_table(text.read(), is_array=True)
+        yield _json_table(text.read(), columns, is_array=True)
     elif not is_body and re.match(r"\s*\{", head):
-        yield from (_json_table(piece, is_array=False) for piece in _pieces(text))
+        first = pl.DataFrame()  # a key that is seldom sent may be absent from a whole piece
+        for piece in _pieces(text):
+            table = _json_table(piece, columns, is_array=False)
+            yield table.with_columns(
+                pl.lit(None, x.dtype).alias(x.name) for x in first if x.name not in table
+            )
+            first = first if first.width else table.clear()
     else:
         if is_body:
             check_width(widest_row(head), len(columns.sensors))
@@ -94,15 +100,29 @@ def _pieces(text: IO[str]) -> Iterator[str]:
         yield piece
 
 
-def _json_table(text: str, is_array: bool) -> pl.DataFrame:
-    """Polars refuses bare NaN and some mixes of types. Such cells are read as text, as in CSV."""
+def _json_table(text: str, columns: Columns, is_array: bool) -> pl.DataFrame:
+    """Polars refuses bare NaN and some mixes of types. Such cells are read as text, as in CSV.
+
+    So are partial records with a null, which polars cannot tell from an absent key.
+    """
     with suppress(pl.exceptions.PolarsError):
         read = pl.read_json if is_array else pl.read_ndjson
-        return read(text.encode(), infer_schema_length=None)
+        table = read(text.encode(), infer_schema_length=None)
+        keys = layout_of(columns, table.columns).reading_keys
+        named = (table[key].is_not_null() for key in keys)
+        if not (
+            keys
+            and "null" in text
+            and table.select(pl.sum_horizontal(named).min()).item() < len(keys) / 2
+        ):
+            return table
     records = from_json(text) if is_array else [from_json(x) for x in text.split("\n") if x.strip()]
     if not all(isinstance(record, dict) for record in records):
         raise LatentwatchError("a record must be a JSON object of sensor names and numbers")
-    cells = [{key: x if x is None else str(x) for key, x in record.items()} for record in records]
+    nulls = dict.fromkeys(layout_of(columns, set().union(*records)).reading_keys, "null")
+    cells = [
+        {key: nulls.get(key) if x is None else str(x) for key, x in row.items()} for row in records
+    ]
     return pl.DataFrame(cells, infer_schema_length=None)
 
 
