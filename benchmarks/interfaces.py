@@ -10,6 +10,8 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+import polars as pl
+
 from benchmarks import rates, workload
 from benchmarks.workload import as_arrow, as_json, plant
 from latentwatch import Model
@@ -30,6 +32,19 @@ def per_second(records, action, *arguments, runs=1):
     return records / rates.best_of(lambda: action(*arguments), runs)
 
 
+def single_readings(table, most):
+    """Each sensor on its own, a little later than the one before."""
+    if "time" not in table:
+        table = table.with_columns(
+            asset=pl.lit("unit-0"), time=1_767_225_600 + pl.int_range(pl.len())
+        )
+    long = table[: most // (table.width - 2)].unpivot(
+        index=["asset", "time"], variable_name="sensor"
+    )
+    lag = pl.col("sensor").rle_id() / table.width / 4
+    return long.with_columns(pl.col("time") + lag).sort("time")
+
+
 def offline(path, table, folder):
     model = Model.load(path, "cpu")
     one = table.select(model.sensors)[:1].to_numpy()
@@ -39,6 +54,9 @@ def offline(path, table, folder):
         write(data := folder / f"in{suffix}")
         command = partial(run, "score", path, data, "-o", folder / f"out{suffix}", check=True)
         yield f"`score`, a large `{suffix}`", per_second(len(table), command)
+    (readings := single_readings(table, 2_000_000)).write_csv(data := folder / "long.csv")
+    command = partial(run, "score", path, data, "-o", folder / "out.csv", check=True)
+    yield "`score`, a long `.csv` with jitter, in readings", per_second(len(readings), command)
 
 
 def online(path, table):
@@ -48,6 +66,11 @@ def online(path, table):
     def send(part):
         service.client.send(part)
         service.drained()
+
+    def post(bodies):
+        for body in bodies:
+            service.post("/v1/records", body).raise_for_status()
+        assert not service.drained(120)["dead_letters"]
 
     with rates.served(path) as service:
         part, records = table[:1000], 1000 * max(4, 2500 // len(service.model.sensors))
@@ -65,6 +88,9 @@ def online(path, table):
             yield f"XADD, {form}", rates.drain(service, untimed[:records], form, records, 1)
         many = table[: min(5 * records, len(table) * 3 // 4)]
         yield "`Client.send`, a frame", per_second(len(many), send, many)
+        readings = single_readings(table, 300_000).with_columns(pl.col("asset") + " by tag")
+        bodies = [part.write_json() for part in readings.iter_slices(1000)]
+        yield "`/v1/records`, single readings", per_second(len(readings), post, bodies)
         service.client.set_threshold(0)
         yield (
             "the same, all flagged",

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from latentwatch.batch import Ints
 
 _Key = str | tuple[str]  # an asset, or its second line
+_ZERO = msgspec.Raw(msgspec.msgpack.encode(0))
 
 
 class StateArray(NamedTuple):
@@ -21,7 +22,7 @@ class StateArray(NamedTuple):
 
     name: str  # stored in checkpoints
     shape: tuple[int, ...] = ()  # of one asset's row
-    dtype: DTypeLike = float  # `object` holds bytes of any length
+    dtype: DTypeLike = float  # `object` holds a msgspec struct, which `load` leaves as `Raw`
 
 
 class _SavedArray(msgspec.Struct, array_like=True):
@@ -36,7 +37,8 @@ class _SavedArray(msgspec.Struct, array_like=True):
 
     def rows(self, count: int) -> NDArray[Any]:
         if np.dtype(self.kind) == object:
-            return np.array(msgspec.msgpack.decode(self.content), object)
+            cells = msgspec.msgpack.decode(self.content, type=list[msgspec.Raw])
+            return np.fromiter((0 if x == _ZERO else x.copy() for x in cells), object, count)
         return np.frombuffer(self.content, self.kind).reshape(count, *self.shape)
 
 
@@ -139,11 +141,11 @@ class History:
         return assets
 
     def adopt(self, other: "History", arrays: Sequence[StateArray]) -> None:
-        """Take over some arrays of another history."""
+        """Copy some arrays of another history."""
         self._add_assets([key for key in other._slots if key not in self._slots])
         slots = [self._slots[key] for key in other._slots]
         for array in arrays:
-            self[array][slots] = other[array][: len(slots)]
+            self[array][slots] = _SavedArray.of(other[array][: len(slots)]).rows(len(slots))
 
     def _known_keys(self, assets: Iterable[str]) -> list[_Key]:
         known = list(filter(self._slots.__contains__, assets))

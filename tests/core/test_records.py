@@ -174,3 +174,12 @@ def test_a_long_body_reads_the_same_wherever_it_is_cut(note):
         batch = read(body.encode())
         assert batch.values.tolist() == [[row, row / 2] for row in range(12_000)]
         assert batch.meta["id"] == list(range(12_000))
+
+
+def test_a_block_of_single_readings_holds_only_those():
+    columns = Columns(sensors=tuple(f"s{number}" for number in range(500)))
+    records = [{"sensor": "s7", "value": 1.5}, {"s499": None}, {"s0": 2, "s1": 3}] * 40
+    batch = combine([JsonReader(columns).read(json.dumps(records).encode())], columns)
+    content = block.encode(batch, columns.sensors)
+    assert len(content) < 6000
+    assert block.decode(content, columns).values.tobytes() == batch.values.tobytes()

@@ -36,7 +36,7 @@ Describe = Callable[[int, bool], tuple[str, str | None]]
 
 _PLAIN, _SETTLED, _UNSETTLED = range(3)  # a feed has no further state; has some; needs it now
 _NEWEST, _ARRIVAL, _LAST_ROW, _ADVANCED, _PAUSE, _USUAL = _CLOCK = range(6)  # fields of `Line`
-_encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Feed).decode
+_decode = msgspec.msgpack.Decoder(Feed).decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ def reject_partial(
 
 
 class Feeds:
-    """The arrays hold each asset's leading line, and `_rest` all else that its feed has."""
+    """While an asset's records are regular, the arrays hold its line. `_rest` holds all else."""
 
     def __init__(self, sensors: Sequence[str], plan: Plan) -> None:
         self._sensors, self.plan = sensors, plan
@@ -200,39 +200,35 @@ class Feeds:
         return hashes
 
     def _load(self, history: History, slot: int) -> Feed:
-        rest, whole = history[self._rest][slot], history[self._whole][slot]
-        feed = _decode(rest) if rest else Feed([Line()])
+        rest = history[self._rest][slot]
+        feed: Feed = _decode(rest) if isinstance(rest, msgspec.Raw) else rest or Feed([Line()])
         if history[self._kind][slot] != _UNSETTLED:
-            feed.count = history[self._count].item(slot)
-            clock = history[self._clock][slot].tolist() if feed.count else []
-            feed.lines[0] = Line(*clock)
+            feed.count, whole = history[self._count].item(slot), history[self._whole][slot]
+            feed.recent = history[self._recent][slot].tolist()
+            feed.lines[0] = Line(*(history[self._clock][slot].tolist() if feed.count else ()))
             feed.lines[0].whole = whole[:-1].tobytes() if whole[-1] else b""
-        feed.recent = history[self._recent][slot].tolist()
         return feed
 
     def _save(
         self, history: History, slot: int, feed: Feed, batch: Batch, describe: Describe | None
     ) -> None:
         for record, may_be_rejected in feed.waiting(self.plan):
-            if (index := record.index) >= 0:
-                name, text = describe(index, may_be_rejected) if describe else ("", None)
-                meta = {role: _storable(cells[index]) for role, cells in batch.meta.items()}
-                record.index, record.origin = -1, Origin(meta, name, text)
+            name, text = describe(record.index, may_be_rejected) if describe else ("", None)
+            meta = {role: _storable(cells[record.index]) for role, cells in batch.meta.items()}
+            record.index, record.origin = -1, Origin(meta, name, text)
         for line in feed.lines:
             if line.merger:
                 line.merger.members = []
-        line = feed.lines[0]
-        history[self._count][slot], history[self._recent][slot] = feed.count, feed.recent
-        history[self._deadline][slot], feed.recent = feed.deadline(self.plan), []
-        kind = _UNSETTLED
+        line, kind = feed.lines[0], _UNSETTLED
+        history[self._deadline][slot] = feed.deadline(self.plan)
         if not (feed.leader or feed.current or line.merger):
             kind = _SETTLED if feed.strays or len(feed.lines) > 1 else _PLAIN
+            history[self._count][slot], history[self._recent][slot] = feed.count, feed.recent
             history[self._clock][slot] = msgspec.structs.astuple(line)[: len(_CLOCK)]
             if line.whole:
                 history[self._whole][slot] = np.append(np.frombuffer(line.whole), 1)
-            feed.lines[0] = Line()
-        history[self._kind][slot] = kind
-        history[self._rest][slot] = 0 if kind == _PLAIN else _encode(feed)
+            feed.lines[0], feed.recent = Line(), []
+        history[self._kind][slot], history[self._rest][slot] = kind, 0 if kind == _PLAIN else feed
 
 
 def _records(sent: Aligned, rows: Ints, in_parts: Mask, plan: Plan) -> list[Record]:

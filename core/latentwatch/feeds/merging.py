@@ -61,7 +61,7 @@ class Merger(msgspec.Struct, array_like=True):
         stands_alone = not record.is_partial and (
             record.says_unchanged or record.is_scored or not (self.is_holding and is_timed)
         )
-        if self.first and (stands_alone or self._has_ended(record, cells, time, plan)):
+        if self.first and (stands_alone or self._has_ended(record, cells, time, period)):
             yield self.close(plan)
         self._count(record, seen)
         if self.first is None:
@@ -69,7 +69,8 @@ class Merger(msgspec.Struct, array_like=True):
             self.first, self.start, self.newest, self.named = record, time, time, set()
         self.newest, self.arrival = max(self.newest, time), record.arrival
         self.records += 1
-        self.members += [record.index] * (record.index >= 0)
+        if record.index >= 0:
+            self.members.append(record.index)
         self.hold(cells, record.time)
         if not time < self.start - period * QUIET:  # or it is a straggler of the period before
             self.named.update(cells)
@@ -114,22 +115,27 @@ class Merger(msgspec.Struct, array_like=True):
 
     def deadline(self, plan: Plan) -> float:
         """When the open row is scored unfinished. NaN in a file, whose end decides."""
-        wait = min(max(USUAL_WAIT, 3 * self.spread), self.period(plan) * QUIET)
-        return self.arrival + max(wait, MIN_WAIT)
+        return self.arrival + self._wait(self.period(plan))
 
     def lacks_readings(self, plan: Plan) -> bool:
         """Whether the open row, as it stands, holds too little for a score."""
         known = sum(tag.reports > 0 for tag in self.tags) if self.is_holding else len(self.cells)
         return known < readings_needed(plan.width)
 
-    def _has_ended(self, record: Record, cells: dict[int, float], time: float, plan: Plan) -> bool:
+    def _wait(self, period: float) -> float:
+        return max(min(max(USUAL_WAIT, 3 * self.spread), period * QUIET), MIN_WAIT)
+
+    def _has_ended(
+        self, record: Record, cells: dict[int, float], time: float, period: float
+    ) -> bool:
         """Whether a record is too late for the open row."""
-        period, later = self.period(plan), time - self.start
+        later = time - self.start
         if later > 0.999 * period or time - self.newest > QUIET * period:
             return True
         if (later >= period / 2 or math.isnan(record.time)) and not self.named.isdisjoint(cells):
             return True
-        return record.arrival > self.deadline(plan)
+        waited = record.arrival - self.arrival
+        return waited > MIN_WAIT and waited > self._wait(period)
 
     def _note_quiet(self, seconds: float, plan: Plan) -> None:
         """An outage teaches nothing, and nor does a feed that polls all its tags."""

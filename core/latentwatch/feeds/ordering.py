@@ -147,11 +147,13 @@ class Feed(msgspec.Struct, array_like=True):
         return min((math.inf if math.isnan(x) else x for x in waits), default=0)
 
     def waiting(self, plan: Plan) -> Iterator[tuple[Record, bool]]:
-        """The records that it holds, each with whether it may become a dead letter."""
+        """The records that it keeps from this batch, and whether each may become a dead letter."""
         for merger in filter(None, (line.merger for line in self.lines)):
-            if merger.first:
+            if merger.first and merger.first.index >= 0:
                 yield merger.first, merger.records == 1 and merger.lacks_readings(plan)
-        yield from ((stray.record, not stray.is_used) for stray in self.strays)
+        yield from (
+            (stray.record, not stray.is_used) for stray in self.strays if stray.record.index >= 0
+        )
 
     def _line_for(self, record: Record, plan: Plan) -> int | None:
         time, leader, other = record.time, self.lines[self.leader], 1 - self.leader

@@ -114,18 +114,17 @@ class LongTable:
             _place=pl.col("_tag").replace_strict(tags, range(len(tags))),
         )
         period = columns.period or self._period(readings, bool(columns.sensors))
-        plan, parts = Plan(Rate.of(period, FAR), len(tags)), []
-        for own in readings.partition_by(self.keys) if self.keys else [readings]:
+        plan, firsts, values = Plan(Rate.of(period, FAR), len(tags)), [], []
+        numbered = readings.select(*self.keys, "_seconds", "_place", "_value", _row=pl.row_index())
+        for own in numbered.partition_by(self.keys) if self.keys else [numbered]:
             merger = Merger([Tag() for _ in tags], is_holding=True)
-            firsts, values = [], []
             for row in _rows(own, merger, plan):
                 firsts.append(row.first.index)
                 values.append(np.array(row.values))
                 if columns.sensors:
                     values[-1][[tag.unsent > 0 for tag in merger.tags]] = UNCHANGED
-            cells = pl.DataFrame(np.array(values), tags.to_list(), orient="row")
-            parts.append(own.select("_at", *self.keys)[firsts].hstack(cells))
-        return pl.concat(parts).sort("_at", maintain_order=True)
+        cells = pl.DataFrame(np.array(values), tags.to_list(), orient="row")
+        return readings.select("_at", *self.keys)[firsts].hstack(cells)[np.argsort(firsts)]
 
     def _period(self, readings: pl.DataFrame, for_model: bool) -> float:
         """The typical tag's short intervals; for a model, which thins rows out, the fastest's."""
@@ -137,11 +136,11 @@ class LongTable:
 
 def _rows(readings: pl.DataFrame, merger: Merger, plan: Plan) -> Iterator[Row]:
     """The readings of one time are one record."""
-    seconds = readings["_seconds"].to_numpy()
+    seconds, numbers = readings["_seconds"].to_numpy(), readings["_row"].to_numpy()
     cells = list(zip(readings["_place"].to_list(), readings["_value"].to_list(), strict=True))
     starts = np.flatnonzero(np.diff(seconds, prepend=np.nan) != 0).tolist()
     for start, stop in pairwise([*starts, len(cells)]):
-        record = Record(seconds.item(start), math.nan, start, dict(cells[start:stop]))
+        record = Record(seconds.item(start), math.nan, numbers.item(start), dict(cells[start:stop]))
         yield from merger.add(record, plan, seen=0)
     if merger.first:
         yield merger.close(plan)
