@@ -1,7 +1,9 @@
 """The commands that talk to a running service."""
 
 import json
+import sys
 from collections import Counter
+from datetime import timedelta
 from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,27 +14,67 @@ from latentwatch_cli.connection import ADMIN, API, with_client
 from latentwatch_cli.options import Data, DateOrder, TimeZone, rule_values, setting
 
 if TYPE_CHECKING:
-    from latentwatch.client.client import Client
+    import polars as pl
+
+    from latentwatch.client.client import Client, Sent
+    from latentwatch.columns import Columns
 
 AsJson = Annotated[bool, setting("JSON", "Print one JSON object a line.", "--json")]
 
 
 @with_client(API)
 def send(
-    client: "Client", data: Data, date_order: DateOrder = None, time_zone: TimeZone = None
+    client: "Client",
+    data: Data,
+    date_order: DateOrder = None,
+    time_zone: TimeZone = None,
+    pace: Annotated[
+        float | None,
+        Option(help="Send the rows in time order, this many times as fast as they happened."),
+    ] = None,
 ) -> None:
     """Send the rows of files to a service."""
     from latentwatch.tables.reader import Reader
     from latentwatch_cli import terminal
 
-    reader = Reader(client.columns(), date_order, time_zone=time_zone)
-    sent = client.send(reader.pieces(data))
-    reader.notices.log()
+    if pace is not None:
+        check_pace(pace)
+    reader = Reader(columns := client.columns(), date_order, time_zone=time_zone)
+    if pace is None:
+        sent = client.send(reader.pieces(data))
+        reader.notices.log()
+    else:
+        sent = _send_paced(client, reader.read(data), columns, pace)
     missing = Counter(chain.from_iterable(sent.missing.values()))
     terminal.show_missing_and_rejected(len(sent.rejected), sent.rejected, missing)
     if not sent.accepted:
         raise LatentwatchError("no row was accepted; fix the file and send it again")
     print(f"{sent.accepted:,} records accepted.")
+
+
+def check_pace(pace: float) -> None:
+    if not pace > 0:
+        raise LatentwatchError("--pace must be above 0; 1 is real time, and 60 a minute a second")
+
+
+def _send_paced(client: "Client", table: "pl.DataFrame", columns: "Columns", pace: float) -> "Sent":
+    import numpy as np
+    import polars as pl
+
+    from latentwatch.client.pacing import paced
+    from latentwatch.formats.frame import seconds
+
+    # A row whose time cannot be read stays behind the row before it.
+    known = pl.Series(seconds(table, columns), nan_to_null=True)
+    if known.null_count() == len(known):
+        raise LatentwatchError("--pace needs the rows' times, and the data has none; leave it out")
+    times = known.forward_fill().backward_fill().to_numpy()
+    order = np.argsort(times, kind="stable")
+    duration = timedelta(seconds=round(min(np.ptp(times) / pace, 1e12)))
+    print(f"Sending {len(table):,} records will take {duration}.", file=sys.stderr)
+    sent = client.send(table[order[rows]] for rows in paced(times[order], pace))
+    sent.rejected = {int(order[row]): reason for row, reason in sent.rejected.items()}
+    return sent
 
 
 @with_client(API)
