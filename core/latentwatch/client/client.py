@@ -70,8 +70,9 @@ class Client:
         redis_url: str | None = None,
         patience: float = 60.0,
     ) -> None:
+        self.target, self.data_folder = (url, detector), data_folder(data_dir)
         self._transport = HttpTransport(
-            url, detector, api_token, admin_token, data_folder(data_dir), patience
+            url, detector, api_token, admin_token, self.data_folder, patience
         )
         self._request = self._transport.request
         self._detector, self._redis_url = detector, redis_url
@@ -112,6 +113,15 @@ class Client:
                 "if a table runs newest first; send only the rest again)"
             ) from None
         return sent
+
+    def send_body(self, body: bytes, key: str) -> Sent:
+        """Store one request's body, once for each idempotency `key`."""
+        accepted, rejected, missing = self._store(body, key)
+        return Sent(accepted, dict(rejected), missing)
+
+    def set_patience(self, seconds: float) -> None:
+        """Change for how long requests over HTTP are retried."""
+        self._transport.patience = seconds
 
     def submit(self, record: Mapping[str, Any]) -> None:
         """Return at once, and send the record along with others. Rejections are logged."""

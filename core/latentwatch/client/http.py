@@ -16,6 +16,14 @@ Json = dict[str, Any]
 _TRANSIENT = (429, 502, 503, 504)
 
 
+class RefusedError(LatentwatchError):
+    """The service answered with an error that a retry of the same request will meet again."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class HttpTransport:
     def __init__(
         self,
@@ -38,7 +46,7 @@ class HttpTransport:
             trust_env=not self._local,  # no proxy can reach this machine's loopback
         )
         self._api_token, self._admin_token, self._folder = api_token, admin_token, folder
-        self._patience, self._reached = patience, False
+        self.patience, self._reached = patience, False
 
     def close(self) -> None:
         self._http.close()
@@ -62,7 +70,7 @@ class HttpTransport:
         request = self._http.build_request(
             method, path, content=body, params=query, headers=headers
         )
-        return retry(lambda: self._attempt(request), self._patience)
+        return retry(lambda: self._attempt(request), self.patience)
 
     def _attempt(self, request: httpx.Request) -> httpx.Response:
         try:
@@ -82,8 +90,10 @@ class HttpTransport:
             reply |= _read(response)
         if "accepted" in reply:  # nothing was usable, and the reply says why
             return response
-        kind = TransientError if response.status_code in _TRANSIENT else LatentwatchError
-        raise kind(f"the service answered {response.status_code}: {reply['detail']}")
+        message = f"the service answered {response.status_code}: {reply['detail']}"
+        if response.status_code in _TRANSIENT:
+            raise TransientError(message)
+        raise RefusedError(message, response.status_code)
 
     def _token(self, path: str) -> str | None:
         if not path.startswith("/v1/admin"):
