@@ -1,0 +1,1 @@
+"""MQTT: plain topics, JSON and Sparkplug B."""
