@@ -6,7 +6,17 @@ import typer
 
 from latentwatch.errors import LatentwatchError
 from latentwatch_cli.allocator import keep_freed_memory
-from latentwatch_cli.commands import demo, inspection, models, remote, score, serve, tables, train
+from latentwatch_cli.commands import (
+    connect,
+    demo,
+    inspection,
+    models,
+    remote,
+    score,
+    serve,
+    tables,
+    train,
+)
 
 app = typer.Typer(
     help="Real-time anomaly scoring for sensor data. Start with `latentwatch demo`.",
@@ -23,6 +33,7 @@ for command in (
     tables.sessions,
     tables.simulate,
     serve.serve,
+    connect.connect,
     remote.send,
     remote.tail,
     remote.threshold,
