@@ -13,7 +13,7 @@ FROM python:3.12-slim AS base
 RUN useradd --uid 10001 --create-home latentwatch \
     && install --directory --owner latentwatch /data
 RUN --mount=from=build,source=/wheels,target=/wheels \
-    pip install --no-cache-dir /wheels/*.whl
+    pip install --no-cache-dir "$(echo /wheels/*.whl)[connect]"
 # The private Redis's server, so that no container has to fetch one.
 RUN export XDG_CACHE_HOME=/opt ORT_DISABLE_TELEMETRY=1 \
     && python -c "from latentwatch_service.storage.private_redis import find_server; find_server()" \

@@ -33,7 +33,14 @@ def test_no_period_is_skipped_before_a_change():
     heartbeat = Heartbeat()
     heartbeat.follow([Reading("p", "a", 1000, 1)], 0, 1)
     repeats = heartbeat.beat(2.9, 1) + heartbeat.follow([Reading("p", "a", 1003, 2)], 3, 1)
-    assert [(reading.seconds, reading.value) for reading in repeats] == [(1001, 1), (1002, 1)]
+    assert [reading.seconds for reading in repeats] == [1001, 1002]
+
+
+def test_every_tenth_repeat_gives_the_value():
+    heartbeat = Heartbeat()
+    heartbeat.follow([Reading("p", "a", 1000, 7)], 0, 1)
+    repeats = [reading.value for now in range(22) for reading in heartbeat.beat(now, 1)]
+    assert repeats == (["unchanged"] * 9 + [7]) * 2
 
 
 def test_one_tag_that_lags_does_not_set_the_clock_back():

@@ -92,14 +92,14 @@ def test_values_are_repeated_from_birth_to_death(broker, recorder, tmp_path):
         ]
         broker.publish(*births(4), message("DDATA", 3, *changes, device="pump-1"), death(3))
         grows("speed", "pump-1")
-        wait_for(lambda: recorder.values("temperature").count(-12) > 2)
-        assert set(recorder.values("speed")) == {2450}
+        wait_for(lambda: recorder.values("temperature").count(-12) > 1)
+        assert set(recorder.values("speed")) - {"unchanged"} == {2450}
         assert time.time() + AHEAD - 60 < min(recorder.times("speed"))
         assert max(recorder.times("speed")) < time.time() + AHEAD
-        assert recorder.values("temperature")[-2:] == [-12, -12]
+        assert recorder.values("temperature").count(99) == 1
         assert recorder.times("temperature")[recorder.values("temperature").index(99)] == 1.7e9
         assert [x.get("quality") for x in recorder.about("flow")][-2:] == [None, "BadStale"]
-        assert set(recorder.values("flow", "pump-2")) == {-4}
+        assert set(recorder.values("flow", "pump-2")) - {"unchanged"} == {-4}
 
         null = metric(alias=2, more=field(7, True))
         ending = message("DDATA", 4, null, device="pump-1"), message("DDEATH", 5, device="pump-1")

@@ -123,6 +123,17 @@ def test_a_tag_that_stops_is_reported_as_missing(model, way):
     assert model.score(records).missing[len(records) - 1] == ["vibration"]
 
 
+def test_a_value_that_is_said_to_be_unchanged_is_held_and_never_stuck(model):
+    records = delivered("by exception", HEALTHY)
+    steady = pl.when(ROW % 10 == 0).then(pl.lit("50.0")).otherwise(pl.lit("unchanged"))
+    for temperature, is_stuck in ((steady, False), (pl.lit(50.0), True)):
+        sent = records.fill_null(strategy="forward").with_columns(temperature=temperature)
+        assert (
+            ("stuck", ["temperature"]) in [(x.kind, x.sensors) for x in incidents(model, sent)]
+        ) == is_stuck
+        assert not model.score(sent).missing
+
+
 def test_an_absent_key_of_an_asset_that_sends_whole_rows_is_missing(model):
     absent = HEALTHY.with_columns(pl.when(ROW < 100).then("flow"))
     absent = absent.with_columns(pl.when(ROW != 200).then(pl.col(SENSORS[1:])))

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from latentwatch.connectors.records import Reading
+from latentwatch.formats.numbers import UNCHANGED_WORD
 
 MARGIN_SECONDS = 1.0, 10.0  # the least and the most that a repeat waits for a real reading
 UNCHANGED_PERIODS = 1.5  # so that jitter in a tag that changes every period causes no repeat
 REPEAT_PERIODS = 0.9
 CATCH_UP_SECONDS = 5.0  # repeats that fell due longer ago are skipped, except the last
 MAX_CATCH_UP = 20
+VALUE_EVERY = 10  # repeats. The others say only "unchanged", or the sensor would seem stuck
 
 
 @dataclass
@@ -23,6 +25,7 @@ class _Held:
     reading: Reading
     changed: float  # the time of the reading
     sent: float  # that, or the time of its last repeat
+    repeats: int = 0
 
 
 @dataclass
@@ -42,8 +45,9 @@ class _Asset:
     def repeat(self, seconds: float, unchanged: float, spacing: float) -> Iterator[Reading]:
         for name, held in self.held.items():
             if seconds - held.changed >= unchanged and seconds - held.sent >= spacing:
-                held.sent = seconds
-                yield Reading(held.reading.asset, name, seconds, held.reading.value)
+                held.sent, held.repeats = seconds, held.repeats + 1
+                value = UNCHANGED_WORD if held.repeats % VALUE_EVERY else held.reading.value
+                yield Reading(held.reading.asset, name, seconds, value)
 
     def catch_up(self, until: float, period: float) -> Iterator[Reading]:
         """Repeat every value for each whole period between `latest` and `until`."""

@@ -11,7 +11,7 @@ from latentwatch.columns import Columns
 from latentwatch.connectors.records import Record
 from latentwatch.connectors.report import Count, Report
 from latentwatch.formats.names import fold
-from latentwatch.formats.numbers import STATUS_WORDS, parse_number
+from latentwatch.formats.numbers import STATUS_WORDS, UNCHANGED_WORD, parse_number
 
 _SWITCH_WORDS = {"on": 1, "off": 0}
 _MAX_LEVELS = 16  # of a name, counted from its end, that are tried as a sensor
@@ -87,6 +87,8 @@ class SensorMapping:
 
     def _number(self, name: str, text: str) -> Scalar:
         word = text.strip().lower()
+        if word == UNCHANGED_WORD:
+            return word
         number = _SWITCH_WORDS.get(word, parse_number(text))
         if number is None and word not in STATUS_WORDS:
             self._report.count(Count.NOT_A_NUMBER, f"{name} = {text!r}")

@@ -235,11 +235,12 @@ def _records(sent: Aligned, rows: Ints, in_parts: Mask, plan: Plan) -> list[Reco
     values = sent.batch.values.take(rows, axis=0)
     content, size = values.tobytes(), values.itemsize * values.shape[1]
     readings: list[bytes | dict[int, float]] = [b""] * len(rows)
-    says_unchanged = partial = in_parts[rows]
+    partial, unchanged = in_parts[rows], list[list[int]]([[]] * len(rows))
     if partial.any():
-        says_unchanged = np.any(is_unchanged(values), axis=1)
-        partial = partial & ~says_unchanged
-        at, places = np.nonzero(~is_absent(values) & partial[:, None])
+        marks, partial = is_unchanged(values), is_partial(values)
+        for place in np.flatnonzero(marks.any(axis=1)).tolist():
+            unchanged[place] = np.flatnonzero(marks[place]).tolist()
+        at, places = np.nonzero(~(is_absent(values) | marks) & partial[:, None])
         cells = list(zip(places.tolist(), values[at, places].tolist(), strict=True))
         bounds = np.searchsorted(at, np.arange(len(rows) + 1)).tolist()
         readings = [dict(cells[start:stop]) for start, stop in pairwise(bounds)]
@@ -247,7 +248,7 @@ def _records(sent: Aligned, rows: Ints, in_parts: Mask, plan: Plan) -> list[Reco
         readings[place] = content[place * size : (place + 1) * size]
     lacks_settings = np.any(is_absent(values)[:, plan.settings], axis=1)
     columns = (x.tolist() for x in (sent.seconds[rows], sent.arrivals[rows], rows))
-    return list(map(Record, *columns, readings, says_unchanged.tolist(), lacks_settings.tolist()))
+    return list(map(Record, *columns, readings, unchanged, lacks_settings.tolist()))
 
 
 def _storable(cell: Scalar) -> Scalar:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,13 +55,13 @@ class Merger(msgspec.Struct, array_like=True):
     def add(self, record: Record, plan: Plan, seen: int) -> Iterator[Row]:
         """The rows that it ends. `seen` is the number of the asset's records so far."""
         is_timed, cells = not math.isnan(record.time), record.cells()
+        names = [*cells, *record.unchanged] if record.unchanged else cells
         time, period = record.time if is_timed else record.arrival, self.period(plan)
-        if abs(time - self.start) < period / 2 and self.named.isdisjoint(cells):
+        if abs(time - self.start) < period / 2 and self.named.isdisjoint(names):
             self.spread = max(self.spread, record.arrival - self.arrival)
-        stands_alone = not record.is_partial and (
-            record.says_unchanged or record.is_scored or not (self.is_holding and is_timed)
-        )
-        if self.first and (stands_alone or self._has_ended(record, cells, time, period)):
+        is_holding = self.is_holding or bool(record.unchanged)
+        stands_alone = not record.is_partial and (record.is_scored or not (is_holding and is_timed))
+        if self.first and (stands_alone or self._has_ended(record, names, time, period)):
             yield self.close(plan)
         self._count(record, seen)
         if self.first is None:
@@ -73,7 +73,7 @@ class Merger(msgspec.Struct, array_like=True):
             self.members.append(record.index)
         self.hold(cells, record.time)
         if not time < self.start - period * QUIET:  # or it is a straggler of the period before
-            self.named.update(cells)
+            self.named.update(names)
         if stands_alone or len(self.named) == plan.width:
             yield self.close(plan, is_full=True)
 
@@ -125,14 +125,12 @@ class Merger(msgspec.Struct, array_like=True):
     def _wait(self, period: float) -> float:
         return max(min(max(USUAL_WAIT, 3 * self.spread), period * QUIET), MIN_WAIT)
 
-    def _has_ended(
-        self, record: Record, cells: dict[int, float], time: float, period: float
-    ) -> bool:
+    def _has_ended(self, record: Record, names: Iterable[int], time: float, period: float) -> bool:
         """Whether a record is too late for the open row."""
         later = time - self.start
         if later > 0.999 * period or time - self.newest > QUIET * period:
             return True
-        if (later >= period / 2 or math.isnan(record.time)) and not self.named.isdisjoint(cells):
+        if (later >= period / 2 or math.isnan(record.time)) and not self.named.isdisjoint(names):
             return True
         waited = record.arrival - self.arrival
         return waited > MIN_WAIT and waited > self._wait(period)
@@ -144,8 +142,8 @@ class Merger(msgspec.Struct, array_like=True):
             self.longest_quiet = seconds
 
     def _count(self, record: Record, seen: int) -> None:
-        if record.is_partial or record.says_unchanged:
-            self.is_holding |= self.credit > 0 or seen < YOUNG or record.says_unchanged
+        if record.is_partial or record.unchanged:
+            self.is_holding |= self.credit > 0 or seen < YOUNG or bool(record.unchanged)
             self.credit = min(self.credit + CREDIT, MAX_CREDIT)
         else:
             self.credit -= 1

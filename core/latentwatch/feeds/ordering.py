@@ -261,7 +261,7 @@ class Feed(msgspec.Struct, array_like=True):
                 self.leader = number
             if not record.time < line.newest:
                 line.newest, line.arrival = record.time, record.arrival
-        if line.merger is None and not (record.is_partial or record.says_unchanged):
+        if line.merger is None and not (record.is_partial or record.unchanged):
             line.keep(record, plan)
             yield self._placed(number, Row(record, [record.index]), plan)
             return

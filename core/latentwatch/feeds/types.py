@@ -42,7 +42,7 @@ class Record(msgspec.Struct, array_like=True, gc=False):
     arrival: float  # NaN in a file
     index: int  # in the batch; -1 if it is from an earlier one
     readings: dict[int, float] | bytes  # by sensor if it is partial, or else as float64
-    says_unchanged: bool = False  # of the sensors that it has no value for
+    unchanged: list[int] = []  # the sensors that it names as such
     lacks_settings: bool = False
     is_scored: bool = False  # as a stray, so it may only catch up on the state
     origin: Origin | None = None
@@ -59,7 +59,7 @@ class Record(msgspec.Struct, array_like=True, gc=False):
         return values
 
     def cells(self) -> dict[int, float]:
-        """The readings that it names, by sensor."""
+        """The readings that it gives, by sensor."""
         if isinstance(self.readings, dict):
             return self.readings
         values = np.frombuffer(self.readings)

@@ -3,11 +3,14 @@
 import math
 import re
 
+from latentwatch.batch import UNCHANGED
+
 # What loggers write for no reading. Any other text is missing too, but may also be a header.
 STATUS_WORDS = {"", "nan", "nat", "null", "none", "na", "n/a", "#n/a", "bad", "?", "-", "--", "---"}
+UNCHANGED_WORD = "unchanged"  # in place of a reading: the last one still holds
 
 _MAX_LENGTH = 5000  # more than any integer of JSON. Matching a longer text would hold the GIL.
-_BOOLEANS = {"true": 1.0, "false": 0.0}
+_WORDS = {"true": 1.0, "false": 0.0, UNCHANGED_WORD: UNCHANGED}
 _GROUP_MARKS = "' \xa0\u202f"
 _WITH_MARK = {
     decimal: re.compile(
@@ -45,7 +48,7 @@ def parse_number(text: str, decimal_mark: str | None = None) -> float | None:
         return None if "_" in text else float(text)
     except ValueError:
         found = {float(text.translate(_TO_PLAIN[mark])) for mark in ".," if _WITH_MARK[mark](text)}
-        return found.pop() if len(found) == 1 else _BOOLEANS.get(text)
+        return found.pop() if len(found) == 1 else _WORDS.get(text)
 
 
 def proven_mark(text: str) -> str | None:
