@@ -88,9 +88,11 @@ def test_a_stray_time_changes_no_other_score(model, shift):
 def test_a_clock_that_starts_wrong_or_goes_wrong_for_a_while_hides_and_doubles_nothing(
     model, stamp
 ):
-    for first, last in ((0, 0), (0, 50), (700, 710)):
+    for first, last in ((0, 0), (0, 50), (590, 620), (700, 710)):
         time = pl.when(ROW.is_between(first, last)).then(stamp + ROW).otherwise("time")
-        assert opened(model, FAULTY.with_columns(time=time)) == [("anomaly", "vibration")]
+        [_, closed] = incidents(model, FAULTY.with_columns(time=time))
+        assert closed.top_sensors[0].name == "vibration"
+        assert closed.duration_seconds == pytest.approx(300, abs=15)
 
 
 def test_a_backfill_shows_its_own_fault_and_leaves_the_live_one_open(model):
@@ -123,6 +125,75 @@ def test_a_tag_that_stops_is_reported_as_missing(model, way):
     assert model.score(records).missing[len(records) - 1] == ["vibration"]
 
 
+def tags_with(table, change):
+    """A tag a message, with no jitter, after a change to the long table."""
+    long = change(as_long(table)).with_row_index()
+    return long.pivot("tag", index=["index", "time", "asset"], values="value").drop("index")
+
+
+IS_VIBRATION = pl.col("tag") == "vibration"
+SECOND = pl.col("time") - HEALTHY["time"][0]
+CHANCE = np.random.default_rng(0).random(HEALTHY.height * len(SENSORS))
+ROUGH_TAGS = {
+    "in any order over three periods": lambda x: x.sort(pl.col("time") + 3 * CHANCE),
+    "one stamped two periods behind": lambda x: x.with_columns(pl.col("time") - 2 * IS_VIBRATION),
+    "a tenth lost": lambda x: x.filter((CHANCE > 0.1) | (x["time"] == x["time"][0]).to_numpy()),
+    "one polled slowly": lambda x: x.filter((pl.col("tag") != "temperature") | (SECOND % 10 == 0)),
+    "in batches that all come twice": lambda x: pl.concat(
+        y for y in x.iter_slices(60) for _ in "ab"
+    ),
+}
+
+
+@pytest.mark.parametrize("way", ROUGH_TAGS)
+def test_tags_that_lag_get_lost_or_come_again_give_the_same_incident(model, way):
+    assert opened(model, tags_with(FAULTY, ROUGH_TAGS[way])) == [("anomaly", "vibration")]
+    assert opened(model, tags_with(HEALTHY, ROUGH_TAGS[way])) == []
+
+
+def test_two_messages_with_half_the_sensors_each_make_one_row(model):
+    first, second = (FAULTY.select("time", "asset", *half) for half in (SENSORS[:3], SENSORS[3:]))
+    halves = pl.concat([first, second.with_columns(pl.col("time") + 0.007)], how="diagonal")
+    assert opened(model, halves.sort("time")) == [("anomaly", "vibration")]
+
+
+@pytest.mark.parametrize("size", [100, 250])
+def test_batches_that_are_sent_again_give_no_second_incident(model, size):
+    records = pl.concat(part for part in FAULTY.iter_slices(size) for _ in range(2))
+    assert opened(model, records) == [("anomaly", "vibration")]
+
+
+def test_values_stop_being_held_when_an_asset_sends_whole_rows_again(model):
+    records = HEALTHY.with_columns(pl.when(~ROW.is_in([497, 498])).then(pl.col(SENSORS[2:])))
+    records = records.with_columns(pl.when(ROW < 500).then("flow"))
+    assert opened(model, records) == [("missing", ["flow"])]
+    assert model.score(records).is_anomaly.sum() < 3
+
+
+def test_a_stuck_sensor_is_found_among_tags_of_which_some_are_lost(model):
+    stuck = HEALTHY.with_columns(flow=pl.when(ROW < 900).then("flow").otherwise(55.0))
+    entries = incidents(model, tags_with(stuck, ROUGH_TAGS["a tenth lost"]))
+    assert ("stuck", ["flow"]) in [(x.kind, x.sensors) for x in entries]
+
+
+def test_two_records_from_the_future_leave_the_rest_watched(model):
+    records = HEALTHY.with_columns(pl.col("time") + 86_400 * ROW.is_in([100, 101]))
+    assert ("missing", ["flow"]) in opened(
+        model, records.with_columns(pl.when(ROW < 900).then("flow"))
+    )
+
+
+def test_on_a_live_stream_they_are_not_even_a_pause(model):
+    times = HEALTHY["time"].to_numpy()
+    stamps = times + 3600 * np.isin(np.arange(len(times)), [100, 101])
+    pipeline = Pipeline(model, model.threshold, Tracker(model, model.threshold, Rules()))
+    rows, _, entries = pipeline.run(
+        to_batch(HEALTHY, model.manifest, ["asset"]), Times(stamps), Delivery(times)
+    )
+    assert entries == []
+    assert rows.is_live[-1398:].all()
+
+
 def test_a_value_that_is_said_to_be_unchanged_is_held_and_never_stuck(model):
     records = delivered("by exception", HEALTHY)
     steady = pl.when(ROW % 10 == 0).then(pl.lit("50.0")).otherwise(pl.lit("unchanged"))
@@ -145,7 +216,16 @@ def test_an_absent_key_of_an_asset_that_sends_whole_rows_is_missing(model):
 @pytest.mark.parametrize(
     ("quality", "is_missing"),
     [
-        *((x, True) for x in ("Bad", "StatusBadSensorFailure (0x808C0000)", 0x808C0000, 24, False)),
+        *(
+            (x, True)
+            for x in (
+                "Bad",
+                "The sensor has failed. StatusBadSensorFailure (0x808C0000)",
+                0x808C0000,
+                24,
+                False,
+            )
+        ),
         *((x, False) for x in ("Good", "Uncertain", 192, 0, True, None)),
     ],
 )

@@ -17,10 +17,10 @@ class Held(NamedTuple):
     """By row and sensor, for feeds that leave out what has not changed."""
 
     is_held: Mask
-    deadbands: Floats  # the largest change that may have gone unsent; infinity if that is unknown
+    reach: Floats  # how far the true value may be, or have lately been, from the held one
 
     def take(self, rows: Ints) -> "Held":
-        return Held(self.is_held[rows], self.deadbands[rows])
+        return Held(self.is_held[rows], self.reach[rows])
 
 
 @dataclass(slots=True)
@@ -35,6 +35,7 @@ class Aligned:
     is_live: Mask  # on the leading line
     is_second: Mask  # on its asset's second line
     is_echo: Mask  # it has its verdict from another row, and gives no event
+    is_replay: Mask  # its line goes over the live one from the start, like a file sent again
     is_filled: Mask  # a backfill is closing the gap before it
     usual: Floats  # its line's interval, in seconds
     patience: Floats  # seconds for which an asset that sends by exception may be quiet; else 0
@@ -51,9 +52,9 @@ class Aligned:
     def as_sent(cls, batch: Batch, slots: Ints, seconds: Floats, arrivals: Floats) -> "Aligned":
         """Each record is a row, and the next of its asset."""
         advances, is_live = np.ones((2, len(batch)), bool)
-        is_second, is_echo, is_filled = np.zeros((3, len(batch)), bool)
+        is_second, is_echo, is_replay, is_filled = np.zeros((4, len(batch)), bool)
         usual, patience = np.zeros((2, len(batch)))
-        flags = advances, is_live, is_second, is_echo, is_filled
+        flags = advances, is_live, is_second, is_echo, is_replay, is_filled
         return cls(batch, slots, seconds, arrivals, *flags, usual, patience)
 
     def steps(self, rate: Rate) -> Ints:
@@ -88,6 +89,7 @@ class Aligned:
             column(self.is_live, [row.is_live for row in rows.values()]),
             column(self.is_second, [row.line == 1 for row in rows.values()]),
             column(self.is_echo, [row.is_echo for row in rows.values()]),
+            column(self.is_replay, [row.is_replay for row in rows.values()]),
             column(self.is_filled, [row.is_filled for row in rows.values()]),
             column(self.usual, [row.usual for row in rows.values()]),
             column(self.patience, [row.patience for row in rows.values()]),
@@ -129,10 +131,12 @@ def _batch_of(
 
 
 def _held(rows: dict[int, Row], shape: tuple[int, int]) -> Held | None:
-    own = {at: row for at, row in rows.items() if row.deadbands and any(row.deadbands)}
+    own = {
+        at: row for at, row in rows.items() if row.reach and (any(row.reach) or any(row.held or ()))
+    }
     if not own:
         return None
     held = Held(np.zeros(shape, bool), np.zeros(shape))
     held.is_held[list(own)] = [row.held for row in own.values()]
-    held.deadbands[list(own)] = [row.deadbands for row in own.values()]
+    held.reach[list(own)] = [row.reach for row in own.values()]
     return held

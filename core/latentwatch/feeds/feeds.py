@@ -1,24 +1,16 @@
-"""Run a batch through its assets' feeds.
+"""Run a batch through its assets' feeds. Only irregular records are visited one by one."""
 
-Most assets send whole rows in time order, which a feed only has to take note of. Numpy finds those
-assets and takes that note. The others' records are visited one by one.
-"""
-
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-import msgspec
 import numpy as np
 
 from latentwatch.batch import (
-    ABSENT,
     Batch,
     Floats,
     Ints,
     Mask,
-    Scalar,
     is_absent,
     is_partial,
     is_unchanged,
@@ -26,17 +18,10 @@ from latentwatch.batch import (
 )
 from latentwatch.feeds.aligned import Aligned
 from latentwatch.feeds.merging import Plan
-from latentwatch.feeds.ordering import RECENT, Feed, Line
-from latentwatch.feeds.types import FAR, Origin, Record
-from latentwatch.runs import Runs, by_slot
-from latentwatch.state import History, StateArray
-
-# For a record of the batch that must wait: its name and, if asked for, its text.
-Describe = Callable[[int, bool], tuple[str, str | None]]
-
-_PLAIN, _SETTLED, _UNSETTLED = range(3)  # a feed has no further state; has some; needs it now
-_NEWEST, _ARRIVAL, _LAST_ROW, _ADVANCED, _PAUSE, _USUAL = _CLOCK = range(6)  # fields of `Line`
-_decode = msgspec.msgpack.Decoder(Feed).decode
+from latentwatch.feeds.store import Describe, FeedStore
+from latentwatch.feeds.types import Record
+from latentwatch.runs import by_slot
+from latentwatch.state import History
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,22 +47,9 @@ def reject_partial(
 
 
 class Feeds:
-    """While an asset's records are regular, the arrays hold its line. `_rest` holds all else."""
-
     def __init__(self, sensors: Sequence[str], plan: Plan) -> None:
-        self._sensors, self.plan = sensors, plan
-        key = hashlib.sha256(repr(sensors).encode()).hexdigest()[:12]  # it suits any model of them
-        self._count = StateArray(f"{key}:timed records", (), int)
-        self._clock = StateArray(f"{key}:line", (len(_CLOCK),))
-        self._recent = StateArray(f"{key}:fingerprints", (RECENT,), np.uint32)
-        self._whole = StateArray(f"{key}:last readings", (len(sensors) + 1,))  # then 1 if known
-        self._kind = StateArray(f"{key}:feed kind", (), np.int8)
-        self._deadline = StateArray(f"{key}:deadline")
-        self._rest = StateArray(f"{key}:feed", (), object)
-        self.state = [self._count, self._clock, self._recent, self._whole]
-        self.state += [self._kind, self._deadline, self._rest]
-        odd = hashlib.shake_128(b"fingerprints").digest(8 * (len(sensors) + 1))
-        self._factors = np.frombuffer(odd, "<u8") | np.uint64(1)
+        self._sensors, self._plan, self._store = sensors, plan, FeedStore(sensors, plan)
+        self.state = self._store.state
 
     def advance(
         self,
@@ -99,20 +71,25 @@ class Feeds:
         has_feed[list(batch.rejected)] = False
         sent = Aligned.as_sent(batch, slots, seconds, arrivals)
         rows = by_slot(np.flatnonzero(has_feed), slots)
-        is_regular = self._are_regular(history, sent, rows, slots, in_parts)
-        self._take_note(history, sent, rows[is_regular], slots)
+        is_regular = self._store.are_regular(history, sent, rows, slots, in_parts)
+        self._store.take_note(history, sent, rows[is_regular], slots)
         due = self._due(history, delivery)
         if is_regular.all() and not due:
             return sent
 
-        others, plan = np.sort(rows[~is_regular]), self.plan
-        own_slots, fingerprints = slots[others].tolist(), self._fingerprints(sent, others).tolist()
-        feeds = {slot: self._load(history, slot) for slot in dict.fromkeys([*due, *own_slots])}
+        others, plan = np.sort(rows[~is_regular]), self._plan
+        own_slots, fingerprints = (
+            slots[others].tolist(),
+            self._store.fingerprints(sent, others).tolist(),
+        )
+        feeds = {
+            slot: self._store.load(history, slot) for slot in dict.fromkeys([*due, *own_slots])
+        }
         made = [(-1, slot, row) for slot in due for row in feeds[slot].close(due[slot], plan)]
         made += [
             (record.index, slot, row)
             for record, slot, fingerprint in zip(
-                _records(sent, others, in_parts, plan), own_slots, fingerprints, strict=True
+                _records(sent, others, in_parts), own_slots, fingerprints, strict=True
             )
             for row in feeds[slot].add(record, fingerprint, plan, sent.counts)
         ]
@@ -120,118 +97,17 @@ class Feeds:
             made += [(len(batch), x, row) for x in feeds for row in feeds[x].previews(plan)]
         aligned = sent.with_rows(np.delete(np.arange(len(batch)), others), made, self._sensors)
         for slot, feed in feeds.items():
-            self._save(history, slot, feed, batch, delivery.describe)
+            self._store.save(history, slot, feed, batch, delivery.describe)
         return aligned
 
     def _due(self, history: History, delivery: Delivery) -> dict[int, float]:
         """The slots with a row that ends now, each with the time by which it does."""
-        due, now = {}, delivery.now
-        if now is not None:
-            deadlines = history[self._deadline]
-            due = dict.fromkeys(np.flatnonzero((deadlines != 0) & (deadlines <= now)).tolist(), now)
+        now = delivery.now
+        due = {} if now is None else dict.fromkeys(self._store.overdue(history, now), now)
         return due | {history.slot(x): np.inf for x in delivery.ending if x in history}
 
-    def _are_regular(
-        self, history: History, sent: Aligned, rows: Ints, slots: Ints, in_parts: Mask
-    ) -> Mask:
-        """For rows sorted by slot: whether all of their asset's simply follow each other."""
-        if not len(rows):
-            return np.zeros(0, bool)
-        runs, rate, seconds = Runs(slots[rows]), self.plan.rate, sent.seconds[rows]
-        kinds, untimed = history[self._kind][runs.slots], np.isnan(seconds)
-        follows = untimed
-        if not untimed.all():
-            intervals = np.diff(seconds, prepend=np.nan)
-            intervals[runs.firsts] = (
-                seconds[runs.firsts] - history[self._clock][runs.slots, _NEWEST]
-            )
-            follows = (intervals > 0) & (intervals >= rate.shortest) & (intervals <= rate.max_gap)
-            follows[runs.firsts] |= history[self._count][runs.slots] == 0
-            if not follows.all():  # a pause counts if the next record confirms it
-                is_confirmed = np.roll(follows & ~runs.is_first, -1) & (kinds == _PLAIN)[runs.run]
-                follows |= is_confirmed & (intervals > rate.max_gap) & (intervals < FAR)
-            follows = np.where(
-                np.logical_and.reduceat(untimed, runs.firsts)[runs.run], True, follows & ~untimed
-            )
-        are_regular = np.logical_and.reduceat(follows & ~in_parts[rows], runs.firsts)
-        by_row: Mask = (are_regular & (kinds != _UNSETTLED))[runs.run]
-        return by_row
 
-    def _take_note(self, history: History, sent: Aligned, rows: Ints, slots: Ints) -> None:
-        """Leave the state that `Feed.add` would, for regular rows that are sorted by slot."""
-        if not len(rows):
-            return
-        runs, whole = Runs(slots[rows]), history[self._whole]
-        latest = sent.batch.values[rows[runs.lasts]]
-        if not sent.batch.is_complete and len(settings := self.plan.settings):
-            values = sent.batch.values[np.ix_(rows, settings)]
-            given = np.where(is_absent(values), -1, np.arange(len(rows))[:, None])
-            given = np.maximum.reduceat(given, runs.firsts)
-            before = np.where(whole[runs.slots, -1:], whole[np.ix_(runs.slots, settings)], ABSENT)
-            latest[:, settings] = np.where(given < 0, before, np.take_along_axis(values, given, 0))
-        whole[runs.slots, :-1], whole[runs.slots, -1] = latest, 1
-        if (untimed := np.isnan(sent.seconds[rows])).any():
-            if not len(rows := rows[~untimed]):
-                return
-            runs = Runs(slots[rows])
-        seconds, clock, counts = sent.seconds[rows], history[self._clock], history[self._count]
-        pauses = seconds - runs.advance_last(seconds, clock[:, _ADVANCED])
-        numbers = np.arange(len(rows)) + (counts[runs.slots] - runs.firsts)[runs.run]
-        pauses[(numbers == 0) | np.isnan(pauses)] = 0
-        sent.usual[rows] = np.minimum(pauses, runs.advance_last(pauses, clock[:, _PAUSE]))
-        lasts = rows[runs.lasts]
-        clock[runs.slots, _NEWEST] = clock[runs.slots, _LAST_ROW] = sent.seconds[lasts]
-        clock[runs.slots, _ARRIVAL], clock[runs.slots, _USUAL] = (
-            sent.arrivals[lasts],
-            sent.usual[lasts],
-        )
-        counts[runs.slots] = numbers[runs.lasts] + 1
-        new = np.flatnonzero(runs.lasts[runs.run] - np.arange(len(rows)) < RECENT)
-        fingerprints = self._fingerprints(sent, rows[new])
-        history[self._recent][slots[rows[new]], numbers[new] % RECENT] = fingerprints
-
-    def _fingerprints(self, sent: Aligned, rows: Ints) -> np.typing.NDArray[np.uint32]:
-        """A hash of each record's time and readings."""
-        halves = sent.batch.values.take(rows, axis=0).view(np.uint64)
-        times = sent.seconds[rows].view(np.uint64)
-        halves ^= halves >> np.uint64(32)  # round numbers differ only in their high bits
-        mixed = halves @ self._factors[1:] + (times ^ times >> np.uint64(32)) * self._factors[0]
-        hashes: np.typing.NDArray[np.uint32] = (mixed >> np.uint64(32)).astype(np.uint32)
-        return hashes
-
-    def _load(self, history: History, slot: int) -> Feed:
-        rest = history[self._rest][slot]
-        feed: Feed = _decode(rest) if isinstance(rest, msgspec.Raw) else rest or Feed([Line()])
-        if history[self._kind][slot] != _UNSETTLED:
-            feed.count, whole = history[self._count].item(slot), history[self._whole][slot]
-            feed.recent = history[self._recent][slot].tolist()
-            feed.lines[0] = Line(*(history[self._clock][slot].tolist() if feed.count else ()))
-            feed.lines[0].whole = whole[:-1].tobytes() if whole[-1] else b""
-        return feed
-
-    def _save(
-        self, history: History, slot: int, feed: Feed, batch: Batch, describe: Describe | None
-    ) -> None:
-        for record, may_be_rejected in feed.waiting(self.plan):
-            name, text = describe(record.index, may_be_rejected) if describe else ("", None)
-            meta = {role: _storable(cells[record.index]) for role, cells in batch.meta.items()}
-            record.index, record.origin = -1, Origin(meta, name, text)
-        for line in feed.lines:
-            if line.merger:
-                line.merger.members = []
-        line, kind = feed.lines[0], _UNSETTLED
-        history[self._deadline][slot] = feed.deadline(self.plan)
-        if not (feed.leader or feed.current or line.merger):
-            kind = _SETTLED if feed.strays or len(feed.lines) > 1 else _PLAIN
-            history[self._count][slot], history[self._recent][slot] = feed.count, feed.recent
-            history[self._clock][slot] = msgspec.structs.astuple(line)[: len(_CLOCK)]
-            if line.whole:
-                history[self._whole][slot] = np.append(np.frombuffer(line.whole), 1)
-            feed.lines[0], feed.recent = Line(), []
-        history[self._kind][slot], history[self._rest][slot] = kind, 0 if kind == _PLAIN else feed
-
-
-def _records(sent: Aligned, rows: Ints, in_parts: Mask, plan: Plan) -> list[Record]:
+def _records(sent: Aligned, rows: Ints, in_parts: Mask) -> list[Record]:
     values = sent.batch.values.take(rows, axis=0)
     content, size = values.tobytes(), values.itemsize * values.shape[1]
     readings: list[bytes | dict[int, float]] = [b""] * len(rows)
@@ -246,10 +122,6 @@ def _records(sent: Aligned, rows: Ints, in_parts: Mask, plan: Plan) -> list[Reco
         readings = [dict(cells[start:stop]) for start, stop in pairwise(bounds)]
     for place in np.flatnonzero(~partial).tolist():
         readings[place] = content[place * size : (place + 1) * size]
-    lacks_settings = np.any(is_absent(values)[:, plan.settings], axis=1)
+    has_absent = np.any(is_absent(values), axis=1)
     columns = (x.tolist() for x in (sent.seconds[rows], sent.arrivals[rows], rows))
-    return list(map(Record, *columns, readings, unchanged, lacks_settings.tolist()))
-
-
-def _storable(cell: Scalar) -> Scalar:
-    return str(cell) if isinstance(cell, int) and abs(cell) >= 2**63 else cell  # for MessagePack
+    return list(map(Record, *columns, readings, unchanged, has_absent.tolist()))

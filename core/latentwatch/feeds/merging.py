@@ -11,7 +11,7 @@ import numpy as np
 
 from latentwatch.batch import Ints, readings_needed
 from latentwatch.feeds import holding
-from latentwatch.feeds.holding import Tag
+from latentwatch.feeds.holding import Habit, Tag
 from latentwatch.feeds.types import Rate, Record, Row
 
 QUIET = 0.6  # of a period with no record, after which the next period has begun
@@ -25,12 +25,12 @@ YOUNG = 20  # records, in which one partial record already counts as often
 class Plan:
     rate: Rate
     width: int
-    still_rows: Sequence[float] | None = None  # by sensor: the longest that it may stand still
+    habits: Sequence[Habit] | None = None  # None if there is no model yet
 
     @cached_property
     def settings(self) -> Ints:
         """The sensors that mostly stand still. A feed by exception may send them only once."""
-        return np.flatnonzero(np.isinf(self.still_rows or []))
+        return np.flatnonzero([habit.still_rows == math.inf for habit in self.habits or ()])
 
 
 class Merger(msgspec.Struct, array_like=True):
@@ -57,13 +57,19 @@ class Merger(msgspec.Struct, array_like=True):
         is_timed, cells = not math.isnan(record.time), record.cells()
         names = [*cells, *record.unchanged] if record.unchanged else cells
         time, period = record.time if is_timed else record.arrival, self.period(plan)
-        if abs(time - self.start) < period / 2 and self.named.isdisjoint(names):
+        completes = abs(time - self.start) < period / 2 and self.named.isdisjoint(names)
+        if completes:
             self.spread = max(self.spread, record.arrival - self.arrival)
-        is_holding = self.is_holding or bool(record.unchanged)
+        is_holding = bool(record.unchanged) or (self.is_holding and self.credit > 1)
         stands_alone = not record.is_partial and (record.is_scored or not (is_holding and is_timed))
         if self.first and (stands_alone or self._has_ended(record, names, time, period)):
             yield self.close(plan)
-        self._count(record, seen)
+        if record.is_partial or record.unchanged or (completes and is_timed):
+            self.is_holding |= self.credit > 0 or seen < YOUNG or bool(record.unchanged)
+            self.credit = min(self.credit + CREDIT, MAX_CREDIT)
+        else:
+            self.credit -= 1
+            self.is_holding &= self.credit > 0
         if self.first is None:
             self._note_quiet(time - self.start, plan)
             self.first, self.start, self.newest, self.named = record, time, time, set()
@@ -72,10 +78,21 @@ class Merger(msgspec.Struct, array_like=True):
         if record.index >= 0:
             self.members.append(record.index)
         self.hold(cells, record.time)
-        if not time < self.start - period * QUIET:  # or it is a straggler of the period before
-            self.named.update(names)
+        self.named.update(names)
         if stands_alone or len(self.named) == plan.width:
             yield self.close(plan, is_full=True)
+
+    def has(self, record: Record) -> bool:
+        """Whether each reading of a partial record is its tag's latest, with the same time."""
+        cells = record.cells()
+        return bool(cells) and all(
+            self.tags[at].time == record.time and self.cells.get(at, self.tags[at].value) == value
+            for at, value in cells.items()
+        )
+
+    def has_passed(self, record: Record, plan: Plan) -> bool:
+        """Whether a record is of a period before that of the latest row."""
+        return record.time < self.start - QUIET * self.period(plan)
 
     def hold(self, cells: dict[int, float], time: float) -> bool:
         """Take the readings that are their tags' newest. Returns whether all were."""
@@ -92,11 +109,12 @@ class Merger(msgspec.Struct, array_like=True):
 
     def close(self, plan: Plan, is_full: bool = False) -> Row:
         assert self.first
-        holding.update(self.tags, self.cells)
+        holding.update(self.tags, self.cells, self.named)
         row = Row(self.first, self.members, is_merged=self.records > 1, is_full=is_full)
         if self.is_holding:
-            row.values = holding.held_values(self.tags, plan.still_rows)
-            row.held, row.deadbands = [x.is_held for x in self.tags], holding.deadbands(self.tags)
+            row.values = holding.held_values(self.tags, plan.habits)
+            row.held = [not tag.fresh for tag in self.tags]
+            row.reach = list(map(Tag.reach, self.tags, plan.habits or ()))
             row.patience = min(PATIENCE * self.longest_quiet, MAX_PATIENCE * plan.rate.period)
         else:
             row.values = [self.cells.get(place, math.nan) for place in range(plan.width)]
@@ -140,10 +158,3 @@ class Merger(msgspec.Struct, array_like=True):
         is_usual = not self.longest_quiet or seconds <= PATIENCE * self.longest_quiet
         if is_usual and self.longest_quiet < seconds < math.inf and 0 < self.sent < plan.width / 2:
             self.longest_quiet = seconds
-
-    def _count(self, record: Record, seen: int) -> None:
-        if record.is_partial or record.unchanged:
-            self.is_holding |= self.credit > 0 or seen < YOUNG or bool(record.unchanged)
-            self.credit = min(self.credit + CREDIT, MAX_CREDIT)
-        else:
-            self.credit -= 1

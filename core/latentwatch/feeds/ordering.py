@@ -1,8 +1,7 @@
 """Sort out one asset's records by their own time.
 
-A *line* is a run of records whose times follow each other. The leading line is the live one. A
-backfill, or a file that is sent again, goes on a second line with a state of its own. A record that
-fits neither is a *stray*, until another one follows it.
+The leading line is the live one. A backfill, or a file that is sent again, goes on a second line
+with a state of its own. A record that fits neither is a *stray*, until another one follows it.
 """
 
 import math
@@ -11,76 +10,22 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 
 import msgspec
-import numpy as np
 
-from latentwatch.batch import is_absent, readings_needed
+from latentwatch.batch import readings_needed
 from latentwatch.feeds.holding import Tag
+from latentwatch.feeds.line import SLOW_REACH, Line, keeps_pace
 from latentwatch.feeds.merging import Merger, Plan
 from latentwatch.feeds.types import FAR, Rate, Record, Row
 
 RECENT = 16  # records, among which a repeat is recognised
 MAX_STRAYS = 3
-SLOW_REACH = 3  # a slow feed's next record comes within this many of its usual intervals
+STRAGGLER_PERIODS = 10  # a tag that lags by no more still belongs to the leading line
 NEAR = 2.5  # intervals from a stray, within which a record follows it
-PACE_TOLERANCE = 0.3  # times keep pace with arrivals if their steps differ by less than this share
 TAKE_OVER_SECONDS = 60.0  # at least; then a line that keeps pace replaces an idle leading line
 STEADY_ROWS = 10  # a tag that has gone unsent for so long is a setting, which a new line shares
+GLITCH_PERIODS, TAKE_OVER_PERIODS = 10, 20  # a line that stops so soon gives way to one so long
 
 STRAY = "its time is far from those of its asset's other records, and no others came with it"
-
-
-class Line(msgspec.Struct, array_like=True):
-    newest: float = math.nan  # the time of its latest record
-    arrival: float = math.nan  # of that record
-    last_row: float = math.nan  # the time of its latest row
-    advanced: float = math.nan  # and of the latest that advanced the state
-    pause: float = 0.0  # before that one
-    usual: float = 0.0  # the shorter of the last two pauses
-    whole: bytes = b""  # its latest readings, while it has no merger
-    merger: Merger | None = None
-    is_filling: bool = False  # records came for the pause before its next row
-
-    def reaches(self, time: float, rate: Rate) -> bool:
-        return 0 < time - self.newest <= max(rate.max_gap, SLOW_REACH * self.usual)
-
-    def is_at(self, record: Record, plan: Plan) -> bool:
-        """Whether a record is of the same moment as the latest."""
-        period = self.merger.period(plan) if self.merger else plan.rate.period
-        is_in_parts = record.is_partial or (self.merger and self.merger.is_holding)
-        return 0 <= self.newest - record.time <= (period if is_in_parts else 0)
-
-    def keep(self, record: Record, plan: Plan) -> None:
-        """Remember a whole record, since partial ones may follow."""
-        values = record.values(plan.width) if record.lacks_settings and self.whole else None
-        if values is None:
-            assert isinstance(record.readings, bytes)
-            self.whole = record.readings
-        else:
-            values, unsent = values.copy(), plan.settings[is_absent(values)[plan.settings]]
-            values[unsent] = np.frombuffer(self.whole)[unsent]
-            self.whole = values.tobytes()
-
-    def pace(self, row: Row, rate: Rate) -> None:
-        """Decide whether a row advances the state: about once a period, however many come."""
-        time = row.first.time
-        if math.isnan(time):
-            if not row.first.is_partial:
-                row.advances = True
-                return
-            time = row.first.arrival
-        pause, interval, self.last_row = time - self.advanced, time - self.last_row, time
-        if pause == 0:  # a clock that is coarser than the feed
-            row.advances = row.is_full or math.isnan(row.first.time)
-        else:
-            is_early = (
-                interval < rate.shortest and -rate.period < pause < rate.period - interval / 2
-            )
-            row.advances = not is_early
-        if row.advances:
-            self.advanced = time
-            if pause > 0:
-                self.pause, self.usual = pause, min(pause, self.pause)
-        row.usual, row.is_filled, self.is_filling = self.usual, self.is_filling, False
 
 
 class Stray(msgspec.Struct, array_like=True):
@@ -106,18 +51,25 @@ class Feed(msgspec.Struct, array_like=True):
         if math.isnan(record.time):
             yield from self._append(self.leader, record, plan)
             return
-        if fingerprint in self.recent:
+        merger = self.lines[self.current].merger
+        if fingerprint in self.recent or (merger and record.is_partial and merger.has(record)):
             counts["repeats"] += 1
-            yield from self._repeat(record, plan)
+            yield from self._without_own_row(self.current, record, plan)
             return
         self.recent[self.count % RECENT] = fingerprint
         self.count += 1
         number = self._line_for(record, plan)
+        merger = None if number is None else self.lines[number].merger
+        if number is not None and merger and record.is_partial and merger.has_passed(record, plan):
+            counts["late"] += 1
+            merger.hold(record.cells(), record.time)
+            yield from self._without_own_row(number, record, plan)
+            return
         if number is None and (stray := self._confirmed_by(record, plan.rate)):
             self.strays.remove(stray)
             number = yield from self._resume_at(stray, plan)
         leader = self.lines[self.leader]
-        if number is None and _keeps_pace(record, leader.newest, leader.arrival):
+        if number is None and keeps_pace(record, leader.newest, leader.arrival):
             number = self.leader  # its arrival confirms the pause
         if number is None:
             yield from self._set_aside(record, plan, counts)
@@ -167,7 +119,12 @@ class Feed(msgspec.Struct, array_like=True):
             return self.leader
         if record.is_partial and len(self.lines) > 1 and self.lines[other].is_at(record, plan):
             return other
-        return None
+        is_straggler = (
+            record.is_partial
+            and leader.merger
+            and 0 < leader.newest - time <= STRAGGLER_PERIODS * plan.rate.period
+        )
+        return self.leader if is_straggler else None
 
     def _confirmed_by(self, record: Record, rate: Rate) -> Stray | None:
         leader = self.lines[self.leader]
@@ -189,11 +146,14 @@ class Feed(msgspec.Struct, array_like=True):
         ]
         number = min(behind)[1] if behind else 1 - self.leader
         is_filling = bool(behind) and stray.newest < self.lines[number].newest
-        if not behind or (is_filling and number == self.leader):  # the backfill keeps that line
+        leader = self.lines[self.leader]
+        spares_leader = is_filling or leader.is_contradicted_by(stray.record, plan.rate)
+        if not behind or (number == self.leader and spares_leader):
             number = 1 - self.leader
             if number < len(self.lines) and (merger := self.lines[number].merger) and merger.first:
                 yield self._placed(number, merger.close(plan), plan)
             line = Line(merger=self._held_by_leader(0 if is_filling else STEADY_ROWS))
+            line.is_replay = time <= leader.began
             self.lines[number : number + 1] = [line]
         self.lines[number].is_filling = is_filling
         for row in self._append(number, stray.record, plan):
@@ -231,12 +191,13 @@ class Feed(msgspec.Struct, array_like=True):
                 members = [record.index] * (record.index >= 0)
                 yield Row(record, members, rejected=STRAY, is_echo=oldest.is_used)
 
-    def _repeat(self, record: Record, plan: Plan) -> Iterator[Row]:
-        merger = self.lines[self.current].merger
+    def _without_own_row(self, number: int, record: Record, plan: Plan) -> Iterator[Row]:
+        """A repeat or a straggler shares the verdict of the open row, if there is one."""
+        merger = self.lines[number].merger
         if merger and merger.is_holding and merger.first:
             merger.members.append(record.index)
         else:
-            row = self._with_held_values(self.current, record, plan)
+            row = self._with_held_values(number, record, plan)
             row.is_echo = True
             yield row
 
@@ -253,24 +214,15 @@ class Feed(msgspec.Struct, array_like=True):
         return row
 
     def _append(self, number: int, record: Record, plan: Plan) -> Iterator[Row]:
-        line = self.lines[number]
         if not math.isnan(record.time):
             if number != self.current:
+                self.lines[self.current].is_replay &= number != self.leader
                 self.current, self.since = number, (record.time, record.arrival)
             if number != self.leader and self._takes_over(record, plan.rate):
-                self.leader = number
-            if not record.time < line.newest:
-                line.newest, line.arrival = record.time, record.arrival
-        if line.merger is None and not (record.is_partial or record.unchanged):
-            line.keep(record, plan)
-            yield self._placed(number, Row(record, [record.index]), plan)
-            return
-        if line.merger is None:
-            line.merger = _merger_after(line.whole, plan)
-        for row in line.merger.add(record, plan, self.count):
+                self.leader, self.lines[number].is_replay = number, False
+                self.lines[number].is_filling = True  # the step to its time is no silence
+        for row in self.lines[number].add(record, plan, self.count):
             yield self._placed(number, row, plan)
-        if line.merger.credit <= 0 and line.merger.first is None:
-            line.whole, line.merger = np.array([x.value for x in line.merger.tags]).tobytes(), None
 
     def _takes_over(self, record: Record, rate: Rate) -> bool:
         """Whether a record of the second line shows that this is the live one."""
@@ -278,24 +230,16 @@ class Feed(msgspec.Struct, array_like=True):
         if abs(record.time - leader.newest) >= FAR:
             now = clock.time() if math.isnan(record.arrival) else record.arrival
             return abs(record.time - now) < abs(leader.newest - now)
-        waited = record.arrival - self.since[1] > max(TAKE_OVER_SECONDS, rate.longest)
-        return record.time > leader.newest or (waited and _keeps_pace(record, *self.since))
+        if record.time > leader.newest and not leader.is_contradicted_by(record, rate):
+            return True
+        was_glitch = leader.newest - leader.began < GLITCH_PERIODS * rate.period
+        if was_glitch and record.time - self.since[0] > TAKE_OVER_PERIODS * rate.period:
+            return True
+        waited = record.arrival - self.since[1] > max(TAKE_OVER_SECONDS, SLOW_REACH * rate.period)
+        return waited and keeps_pace(record, *self.since)
 
     def _placed(self, number: int, row: Row, plan: Plan) -> Row:
         row.line, row.is_live = number, number == self.leader
         if row.values is None or sum(x == x for x in row.values) >= readings_needed(plan.width):
             self.lines[number].pace(row, plan.rate)
         return row
-
-
-def _keeps_pace(record: Record, time: float, arrival: float) -> bool:
-    """Whether as much time has passed since then by the record's clock as by its arrival."""
-    passed = record.time - time
-    return abs(passed - (record.arrival - arrival)) < PACE_TOLERANCE * passed
-
-
-def _merger_after(whole: bytes, plan: Plan) -> Merger:
-    merger = Merger([Tag() for _ in range(plan.width)])
-    for place, value in Record(math.nan, math.nan, -1, whole).cells().items():
-        merger.tags[place].report(value)
-    return merger

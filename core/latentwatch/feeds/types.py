@@ -43,7 +43,7 @@ class Record(msgspec.Struct, array_like=True, gc=False):
     index: int  # in the batch; -1 if it is from an earlier one
     readings: dict[int, float] | bytes  # by sensor if it is partial, or else as float64
     unchanged: list[int] = []  # the sensors that it names as such
-    lacks_settings: bool = False
+    has_absent: bool = False
     is_scored: bool = False  # as a stray, so it may only catch up on the state
     origin: Origin | None = None
 
@@ -74,7 +74,7 @@ class Row(msgspec.Struct, gc=False):
     members: list[int]  # the indices of its records, of those in this batch
     values: list[float] | None = None  # None: those of `first`
     held: list[bool] | None = None  # by sensor, where its asset's values are held
-    deadbands: list[float] | None = None
+    reach: list[float] | None = None  # how far each true value may be from it
     is_merged: bool = False  # of several records
     is_full: bool = True  # every sensor was named, or it is a whole record
     rejected: str | None = None
@@ -82,6 +82,9 @@ class Row(msgspec.Struct, gc=False):
     line: int = 0
     is_live: bool = False  # on the leading line
     advances: bool = False  # the state
+    is_replay: bool = (
+        False  # its line goes over the live one from the start, like a file sent again
+    )
     is_filled: bool = False  # a backfill is closing the gap before it
     patience: float = 0.0  # seconds for which its asset may now send nothing, if by exception
     usual: float = 0.0  # the shorter of its line's last two pauses

@@ -5,6 +5,7 @@ import re
 from latentwatch.formats.numbers import read_number
 
 _BAD_WORD = re.compile(r"(?i)\W*(status|opc[ _]?quality)?[ _]?(bad|invalid|error|false)").match
+_UA_BAD = re.compile(r"(?i)StatusBad|\(0x[89a-f][0-9a-f]{7}\)").search  # Telegraf puts words first
 _HEXADECIMAL = re.compile(r"(?i)0x[0-9a-f]{1,8}").fullmatch
 
 DA_UNCERTAIN, DA_GOOD = 64, 192  # OPC DA's codes are bad below the first
@@ -18,7 +19,7 @@ def is_bad(quality: object, zero_is_bad: bool = False) -> bool:
     other codes of a table show that it is OPC DA.
     """
     if isinstance(quality, str):
-        if _BAD_WORD(text := quality.strip()[:100]):
+        if _BAD_WORD(text := quality.strip()[:1000]) or _UA_BAD(text):
             return True
         quality = int(text, 16) if _HEXADECIMAL(text) else text
     if isinstance(quality, bool):

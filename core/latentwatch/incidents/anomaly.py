@@ -46,10 +46,13 @@ def track_anomalies(
             episode = live if is_live else backfill
             if row in flagged:
                 episode = episode or episodes.begin(batch, row, "anomaly", not is_live)
-                episode.ended = batch.seconds.item(row)
+                episode.extend_to(batch.seconds.item(row), margin)
                 state = _add_flagged(episode, score, flagged[row], rules)
                 if state and not (
-                    state == "opened" and _is_known(episodes, asset, episode, margin)
+                    state == "opened"
+                    and _is_known(
+                        episodes, asset, episode, batch.aligned.is_replay.item(row), margin
+                    )
                 ):
                     yield episodes.change(batch, row, episode, state, flagged[row])
             elif episode and _add_unflagged(
@@ -140,26 +143,28 @@ def _add_unflagged(
     return not episode.is_alarm or has_lasted or episode.calm >= rules.off_delay
 
 
-def _is_known(episodes: Episodes, asset: str, episode: Episode, margin: float) -> bool:
+def _is_known(
+    episodes: Episodes, asset: str, episode: Episode, is_replay: bool, margin: float
+) -> bool:
     """Whether an episode's alarm is withheld, since the asset's other line may have raised it.
 
     A backfill's fault then waits for its end, which shows if it ran into the live one. A live fault
     takes over the incident of a backfill that runs into it.
     """
     other = episodes.get(asset, "anomaly" if episode.is_backfill else "backfill")
-    last_alarm, slot = episodes.history[LAST_ALARM], episodes.history.slot(asset)
     if episode.is_backfill:
+        last_start, last_end = episodes.history[LAST_ALARM][episodes.history.slot(asset)].tolist()
         if other and other.entries:
-            episode.withheld_for = other.started
-        elif episode.started < last_alarm[slot]:
-            episode.withheld_for = last_alarm.item(slot)
+            episode.withheld_for = other.start
+        elif last_end and episode.start <= last_end and not is_replay:
+            episode.withheld_for = last_start
         return episode.is_alarm
-    last_alarm[slot] = episode.started
     if not (other and other.entries and _joins(other, episode.started, margin)):
         return False
     episodes.remove(asset, episode)
     episodes.remove(asset, other)
-    other.is_backfill, other.ended, other.calm = False, episode.ended, 0
+    other.is_backfill, other.calm = False, 0
+    other.extend_to(episode.ended, margin)
     other.records += episode.records
     episodes.add(asset, other)
     return True

@@ -63,7 +63,7 @@ class Backtest:
             summary += f" ({', '.join(f'{count:,} {kind}' for kind, count in kinds.rows())})"
         if (span := self._last - self._first) > 0:
             still_open = (own.get("anomaly") for own in self.tracker.episodes.by_asset.values())
-            in_alarm = sum(x.ended - x.started for x in still_open if x and x.entries)
+            in_alarm = sum(x.ended - x.start for x in still_open if x and x.entries)
             in_alarm += float(
                 table.filter(state="closed", kind="anomaly")["duration_seconds"].sum()
             )

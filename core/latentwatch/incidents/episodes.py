@@ -18,7 +18,7 @@ Change = tuple[int, Incident]  # an entry, with the row that caused it
 
 # 1 where an episode is open, so that numpy can find those assets.
 _OPEN = {x: StateArray(f"{x} episodes", (), np.int16) for x in (*get_args(Kind), "backfill")}
-LAST_ALARM = StateArray("last alarm")  # the start of the latest live anomaly incident
+LAST_ALARM = StateArray("last alarm", (2,))  # the start and end of the last closed live anomaly
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,12 +94,17 @@ class Episodes:
         entry.reconstruction_error = scores.reconstruction_error.item(row)
         entry.top_sensors = top_sensors or episode.top_sensors
         if state == "closed":
+            if episode.track == "anomaly":
+                self.history[LAST_ALARM][self.history.slot(batch.assets[row])] = (
+                    episode.start,
+                    episode.ended,
+                )
             self.remove(batch.assets[row], episode)
         return row, entry
 
     def write_entry(self, episode: Episode, state: State, seconds: float) -> Incident:
         episode.entries += 1
-        duration = (episode.ended if state == "closed" else seconds) - episode.started
+        duration = (episode.ended if state == "closed" else seconds) - episode.start
         return Incident(
             incident_id=episode.id,
             state=state,
@@ -108,7 +113,7 @@ class Episodes:
             asset=episode.asset,
             sensors=episode.sensors,
             time=format_time(seconds),
-            started=format_time(episode.started),
+            started=format_time(episode.start),
             duration_seconds=max(duration, 0.0),
             records=episode.records,
             peak=episode.peak or None,

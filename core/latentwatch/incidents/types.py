@@ -7,6 +7,7 @@ import msgspec
 
 from latentwatch.batch import Scalar
 from latentwatch.errors import LatentwatchError
+from latentwatch.feeds.types import FAR
 from latentwatch.model.attribution import SensorShare
 
 Kind = Literal["anomaly", "silent", "missing", "stuck"]
@@ -51,9 +52,21 @@ class Episode(msgspec.Struct):
     since_alarm: int = 0  # flagged records
     calm_periods: int = 0  # of the model, that `calm` stands for
     arrived: float = 0.0  # when its last record did
+    clock_shift: float = 0.0  # by which its asset's clock has been set since it started
     idle: int = 0  # live records since then, if it is a backfill's
     is_backfill: bool = False  # its records are not on their asset's live line
     withheld_for: float | None = None  # the start of the live incident that held back its alarm
+
+    @property
+    def start(self) -> float:
+        """By its asset's present clock."""
+        return self.started + self.clock_shift
+
+    def extend_to(self, seconds: float, margin: float) -> None:
+        """A step back of over `margin` seconds, or a vast one, is a clock that has been set."""
+        if not -margin <= seconds - self.ended < FAR:
+            self.clock_shift += seconds - self.ended
+        self.ended = seconds
 
     @property
     def track(self) -> Track:

@@ -9,6 +9,7 @@ from latentwatch.batch import Batch, Floats, Ints, Mask
 from latentwatch.feeds.aligned import Aligned, Held
 from latentwatch.feeds.clock_changes import ClockChanges
 from latentwatch.feeds.feeds import Delivery, Feeds, reject_partial
+from latentwatch.feeds.holding import Habit
 from latentwatch.feeds.merging import Plan
 from latentwatch.formats.local_time import Times
 from latentwatch.model.manifest import SAMPLED_EVERY, Manifest
@@ -17,8 +18,6 @@ from latentwatch.runs import Runs, by_slot
 from latentwatch.state import History
 
 BROKEN_SPREADS = 1e15  # further than this from its centre, a reading's square may overflow
-MAX_DEADBAND = 0.02  # of a reading or of its range: the most that a feed is taken to leave unsent
-HELD_SPREADS = 3  # and a healthy sensor lies no further than this from its held value
 
 
 class ValidRange:
@@ -49,9 +48,9 @@ class Aligner:
         self._sensors, self._has_history = manifest.sensors, has_history
         self._range, self._is_fleet = ValidRange(manifest), manifest.conditioning.fleet
         still_rows = [SAMPLED_EVERY * samples or math.inf for samples in manifest.stuck_looks]
-        self._feeds = Feeds(manifest.sensors, Plan(self.rate, len(manifest.sensors), still_rows))
-        self._spans = np.ptp(manifest.usual_range, axis=1)
-        self._spreads = HELD_SPREADS * np.array(manifest.scale)
+        spans = [high - low for low, high in manifest.usual_range]
+        habits = list(map(Habit, still_rows, manifest.scale, spans))
+        self._feeds = Feeds(manifest.sensors, Plan(self.rate, len(manifest.sensors), habits))
         self._clock = LineClock(self.rate, prefix)
         self.feed_state = [*ClockChanges.state, *self._feeds.state]  # for any model of its sensors
         self.state = [*self.feed_state, *self._clock.state]
@@ -76,7 +75,7 @@ class Aligner:
         alone, known = np.split(rows, [np.searchsorted(lines[rows], 0)])
         timeline = self._timeline(history, aligned, known, lines[known]) if len(known) else None
         return aligned, [
-            self._group(aligned.batch, aligned.held, own, own_timeline, is_complete)
+            _group(aligned.batch, aligned.held, own, own_timeline, is_complete)
             for own, own_timeline in ((alone, None), (known, timeline))
             if len(own)
         ]
@@ -91,7 +90,7 @@ class Aligner:
             values = np.ascontiguousarray(batch.values)
             return [Group(slice(None), values, None, True)] if len(values) else []
         rows, is_complete = self._usable(batch)
-        return [self._group(batch, held, rows, None, is_complete)] if len(rows) else []
+        return [_group(batch, held, rows, None, is_complete)] if len(rows) else []
 
     def _usable(self, batch: Batch) -> tuple[Ints, bool]:
         """The rows that go in a group, and whether the batch is complete.
@@ -122,17 +121,9 @@ class Aligner:
         by_asset = order, Runs(aligned.slots[rows][order], moves[order])
         return replace(timeline, is_aside=is_aside, by_asset=by_asset)
 
-    def _group(
-        self,
-        batch: Batch,
-        held: Held | None,
-        rows: Ints,
-        timeline: Timeline | None,
-        is_complete: bool,
-    ) -> Group:
-        values = batch.values.take(rows, axis=0)
-        if held:
-            is_held, deadbands = held.take(rows)
-            widest = np.minimum(MAX_DEADBAND * np.fmax(np.abs(values), self._spans), self._spreads)
-            held = Held(is_held, np.minimum(deadbands, widest))
-        return Group(rows, values, timeline, is_complete, held)
+
+def _group(
+    batch: Batch, held: Held | None, rows: Ints, timeline: Timeline | None, is_complete: bool
+) -> Group:
+    values = batch.values.take(rows, axis=0)
+    return Group(rows, values, timeline, is_complete, held and held.take(rows))

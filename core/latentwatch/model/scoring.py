@@ -49,7 +49,7 @@ class Scorer:
     def _score_group(self, group: Group) -> ScoredGroup:
         inputs, timeline = group.values, group.timeline if self.state else None
         if held := group.held:
-            inputs = self._graph.corrected(inputs, held.deadbands * held.is_held)
+            inputs = self._graph.corrected(inputs, held.reach * held.is_held)
         gaps = None if group.is_complete else np.isnan(inputs)
         terms = self._graph.terms(inputs, gaps if gaps is not None and gaps.any() else None)
         terms[0] = np.fmin(terms[0], BROKEN_SCORE)
@@ -79,7 +79,7 @@ class Scorer:
         scaled -= np.fmax(lower, np.fmin(higher, c, out=c), out=c)
         scaled[timeline.ages < JUMP_LAGS] = 0
         if held:  # a change that went unsent shows all at once
-            unsent = held.deadbands * self._jump_gain
+            unsent = held.reach * self._jump_gain
             scaled -= scaled.clip(-unsent, unsent)
         if timeline.stretch.max() > 1:  # a reading moves at most in proportion to the time
             scaled /= timeline.stretch[:, None]

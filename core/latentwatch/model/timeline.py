@@ -6,7 +6,7 @@ import numpy as np
 
 from latentwatch.batch import Floats, Ints, Mask
 from latentwatch.feeds.aligned import Held
-from latentwatch.feeds.ordering import SLOW_REACH
+from latentwatch.feeds.line import SLOW_REACH
 from latentwatch.feeds.types import Rate
 from latentwatch.runs import Runs
 from latentwatch.state import History, StateArray
