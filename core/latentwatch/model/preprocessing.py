@@ -15,6 +15,7 @@ from latentwatch.state import StateArray
 
 BUCKETS = 5  # in a trailing baseline. Their median ignores a bucket that holds a spike.
 MIN_BUCKETS = 3
+ASIDE_WEIGHT = 0.5  # of the drifting sensors, while a stray or a second line has no baseline
 SKIPPED_PERIODS = 1.5  # after a longer pause, a counter's step covers several records
 
 
@@ -140,11 +141,13 @@ class _Detrending:
         # A missing sensor is taken to have drifted along with the others.
         steady = np.eye(len(spread)) * 1.0001 - directions.T @ directions
         here, there = (impute(x, steady) @ directions.T for x in (scaled, baseline))
+        is_aside = ~warm & (timeline.is_aside if timeline else False)
         cold = here * plan.shrink
-        if timeline and timeline.is_aside is not None:  # only the order of delivery made it cold
-            cold[timeline.is_aside] = 0
+        cold[is_aside] = 0  # only the order of delivery left these with no baseline
         trend = here - plan.weight * np.where(warm[:, None], here - there, cold)
-        values[:, self._places] -= trend @ directions * spread
+        change = trend @ directions
+        change[is_aside] += (scaled - change)[is_aside] * (1 - ASIDE_WEIGHT)
+        values[:, self._places] -= change * spread
         return warm
 
     def _baseline(self, values: Floats, timeline: Timeline) -> Floats:

@@ -22,7 +22,7 @@ class Timeline:
     ages: Ints  # the rows since the last gap
     steps: Ints  # the periods that it stands for
     stretch: Floats  # how many times as old as in training the last two rows are; at least 1
-    is_aside: Mask | None = None  # a stray, or on a line that began beside another
+    is_aside: Mask | bool = False  # a stray, or on a line that began beside another
     by_asset: tuple[Ints, Runs] | None = None  # the same rows by asset, if any has two lines
 
 
