@@ -72,8 +72,12 @@ def test_prometheus_scrapes_every_metric_that_the_deployment_files_use(service, 
     files = [path for path in (ROOT / "deploy").rglob("*") if path.is_file()]
     used = {name for path in files for name in re.findall(r"latentwatch_\w+", path.read_text())}
     redis.client.delete(service.key("pulse"))  # other tests' records would dilute the drift
-    service.client.send([FAULTY] * 2000)
-    wait_for(lambda: (service.status()["drift"] or {}).get("sensors"))
+
+    def drifts():
+        service.client.send([FAULTY] * 200)  # each second has only room for so many samples
+        return (service.status()["drift"] or {}).get("sensors")
+
+    wait_for(drifts)
     address = f"127.0.0.1:{private_redis.free_port()}"
     server = private_redis.launch(
         [
