@@ -93,7 +93,7 @@ def online(path, table):
         yield "`/v1/records`, single readings", per_second(len(readings), post, bodies)
         service.client.set_threshold(0)
         yield (
-            "the same, all flagged",
+            "`Client.send`, a frame, all flagged",
             per_second(len(later := table[len(many) :][:50_000]), send, later),
         )
 
