@@ -95,6 +95,13 @@ def test_a_sensor_that_is_missing_or_stuck_is_an_incident_of_its_own(model):
     ]
 
 
+def test_a_missing_sensor_is_found_at_the_same_row_wherever_a_batch_ends(model):
+    for first in range(100, 107):
+        table = CALM[:150].with_columns(pl.when(first > ROW).then("flow"))
+        [whole], [cut] = track(model, table), track(model, table, [first])
+        assert (cut.kind, cut.time) == ("missing", whole.time)
+
+
 def test_empty_rows_are_silence(model):
     entries = track(
         model, CALM.with_columns(pl.when(~ROW.is_between(100, 399)).then(pl.col(SENSORS)))

@@ -27,7 +27,7 @@ class SensorFaults:
             StateArray("records", (), int),
             StateArray(f"{key}:look", (len(sensors),)),  # the last sample
             StateArray(f"{key}:same", (len(sensors),), np.int32),  # equal samples in a row
-            StateArray(f"{key}:gap", (len(sensors),), np.int32),  # missing readings in a row
+            StateArray(f"{key}:gap", (len(sensors),), np.int32),  # rows since the last reading
         )
 
     def track(self, batch: SortedScores, episodes: Episodes) -> Iterator[Change]:
@@ -35,6 +35,9 @@ class SensorFaults:
         steps = batch.steps[batch.rows]
         ages = batch.runs.advance_count(np.zeros(len(steps), bool), records, steps)
         places = np.flatnonzero(ages % SAMPLED_EVERY < steps)
+        if not gap[slots := batch.runs.slots].all():  # a checkpoint of 0.1.0 has only samples
+            sampled = np.isnan(last[slots]) * counts[slots] * SAMPLED_EVERY
+            gap[slots] = np.where(gap[slots], gap[slots], sampled)
         missing_for = _advance_gaps(batch, gap, places)
         if not len(places):
             return
@@ -63,7 +66,7 @@ def _advance_gaps(batch: SortedScores, counts: NDArray[Any], places: Ints) -> In
     """For each cell of the rows at `places`, for how many rows it has been missing."""
     runs, readings = batch.runs, batch.scores.batch
     found, own = np.zeros((len(places), counts.shape[1]), np.intp), counts[runs.slots]
-    counts[runs.slots] = 0
+    counts[runs.slots] = 1
     if not readings.is_complete:
         gaps = np.isnan(readings.values)[batch.rows]
         state = own[:, some := np.flatnonzero(gaps.any(axis=0))]
