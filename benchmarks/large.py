@@ -35,13 +35,19 @@ def main():
         data, parquet, model, out = (Path(scratch, name) for name in names)
         train(4)
         table = train(52)
-        rows = table.write_csv(include_header=False)
-        for more, total in ((9, "1 million"), (90, "10 million")):
-            with data.open("a") as file:
-                file.writelines([rows] * more)
-            measure(f"`score`, {total} rows of 52, CSV", "score", model, data, "-o", out)
+        span = table["time"].n_unique()
+        parts = [table.lazy().with_columns(pl.col("time") + n * span) for n in range(100)]
+        for rows, title in (
+            ([table.lazy()] * 10, "1 million rows of 52, CSV, whose time restarts nine times"),
+            (parts[:10], "1 million rows of 52, CSV"),
+            (parts, "10 million rows of 52, CSV"),
+        ):
+            with data.open("w") as file:
+                for number, part in enumerate(rows):
+                    file.write(part.collect().write_csv(include_header=not number))
+            measure(f"`score`, {title}", "score", model, data, "-o", out)
         data.unlink()
-        pl.concat([table.lazy()] * 100).sink_parquet(parquet)
+        pl.concat(parts).sink_parquet(parquet)
         measure("`score`, 10 million rows of 52, Parquet", "score", model, parquet, "-o", out)
         train(500)  # last, for a child's peak is never under that of this process
 
