@@ -70,12 +70,13 @@ def check_overwrite(output: Path, *inputs: Path) -> None:
 
 
 @contextmanager
-def train_extra() -> Iterator[None]:
-    """Turn a failed import into a message that says to install the `train` extra."""
+def needs_extra(name: str) -> Iterator[None]:
+    """Turn a failed import into a message that says to install this extra of the package."""
     try:
         yield
     except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
         raise LatentwatchError(
-            f"this needs {error.name}, from latentwatch's `train` extra; "
-            "in the project's folder, run: pip install '.[train]'"
+            f"this needs {package}, from latentwatch's `{name}` extra; "
+            f"in the project's folder, run: pip install '.[{name}]'"
         ) from None

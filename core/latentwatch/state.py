@@ -3,6 +3,7 @@
 An asset with a second line of records has a second slot, which goes wherever its first does.
 """
 
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from latentwatch.batch import Ints
+from latentwatch.batch import Ints, Scalar
 
 _Key = str | tuple[str]  # an asset, or its second line
 _ZERO = msgspec.Raw(msgspec.msgpack.encode(0))
@@ -23,6 +24,16 @@ class StateArray(NamedTuple):
     name: str  # stored in checkpoints
     shape: tuple[int, ...] = ()  # of one asset's row
     dtype: DTypeLike = float  # `object` holds a msgspec struct, which `load` leaves as `Raw`
+
+
+def state_key(meaning: object) -> str:
+    """A prefix for the names of arrays, so that only models with the same `meaning` share them."""
+    return hashlib.sha256(repr(meaning).encode()).hexdigest()[:12]
+
+
+def storable(cell: Scalar) -> Scalar:
+    """A cell as state can hold it: a whole number that is too long for MessagePack becomes text."""
+    return str(cell) if isinstance(cell, int) and abs(cell) >= 2**63 else cell
 
 
 class _SavedArray(msgspec.Struct, array_like=True):

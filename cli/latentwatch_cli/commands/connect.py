@@ -5,8 +5,6 @@ import gc
 import re
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,7 +12,7 @@ from typer import Argument, Option
 
 from latentwatch.errors import LatentwatchError
 from latentwatch_cli.connection import ADMIN, API, with_client
-from latentwatch_cli.options import setting
+from latentwatch_cli.options import needs_extra, setting
 
 if TYPE_CHECKING:
     from latentwatch.client.client import Client
@@ -28,18 +26,6 @@ Password = Annotated[
 Trust = Annotated[
     Path | None, Option(help="The certificate of the broker or server, or of its authority.")
 ]
-
-
-@contextmanager
-def connect_extra() -> Iterator[None]:
-    """Turn a failed import into a message that says to install the `connect` extra."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise LatentwatchError(
-            f"this needs {(error.name or '').partition('.')[0]}, from latentwatch's `connect` "
-            "extra; in the project's folder, run: pip install '.[connect]'"
-        ) from None
 
 
 @with_client(API + ADMIN)
@@ -111,7 +97,7 @@ def connect(
         return Connector(client, folder / own, settings, _show)
 
     if address.scheme == "opc.tcp":
-        with connect_extra():
+        with needs_extra("connect"):
             from latentwatch.connectors.opcua.nodes import read_nodes
             from latentwatch.connectors.opcua.source import OpcUaSource
         if topic or sparkplug or metric:
@@ -124,7 +110,7 @@ def connect(
         connector = connector_for(str(nodes.resolve()))
         read = OpcUaSource(connector, address, tags, folder).read
     else:
-        with connect_extra():
+        with needs_extra("connect"):
             from latentwatch.connectors.mqtt.source import MqttSource, Selection
         if nodes:
             raise LatentwatchError("--nodes is for OPC UA; for MQTT give --topic or --sparkplug")

@@ -7,7 +7,7 @@ from typer import Argument
 
 from latentwatch.errors import LatentwatchError
 from latentwatch_cli.connection import ADMIN, with_client
-from latentwatch_cli.options import Device, setting, train_extra
+from latentwatch_cli.options import Device, needs_extra, setting
 
 if TYPE_CHECKING:
     from latentwatch.client.client import Client
@@ -57,7 +57,7 @@ def retrain(
 
     if output:
         check_model_path(output)
-    with train_extra():
+    with needs_extra("train"):
         from latentwatch_training.retraining import recent_records
     period = {"start": start, "until": until, "exclude": exclude or (), "device": device}
     trained = train_and_report(*recent_records(client, **period), output)

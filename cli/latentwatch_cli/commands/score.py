@@ -45,7 +45,7 @@ def score(
     with terminal.progress(quiet=True) as advance:
         observers: list[Observer] = [lambda *_: advance("Scoring", reader.done)]
         if report:
-            with options.train_extra():
+            with options.needs_extra("train"):
                 from latentwatch_training.report.sampling import ReportSample
                 from latentwatch_training.report.scored import write_score_report
             sample = ReportSample()

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from latentwatch.errors import LatentwatchError
-from latentwatch_cli.commands.connect import Password, Trust, Username, connect_extra
+from latentwatch_cli.commands.connect import Password, Trust, Username
 from latentwatch_cli.commands.remote import check_pace
-from latentwatch_cli.options import Data, DateOrder, Output, check_overwrite
+from latentwatch_cli.options import Data, DateOrder, Output, check_overwrite, needs_extra
 
 if TYPE_CHECKING:
     import polars as pl
@@ -100,7 +100,7 @@ def simulate(
 def _publish(table: "pl.DataFrame", address: "Address", pace: float, faults: list["Fault"]) -> None:
     from latentwatch.client.pacing import paced
 
-    with connect_extra():
+    with needs_extra("connect"):
         from latentwatch.connectors.mqtt.broker import Broker
         from latentwatch.connectors.mqtt.publisher import TOPIC, publish_rows
     if address.scheme == "opc.tcp":

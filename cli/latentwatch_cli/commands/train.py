@@ -12,7 +12,7 @@ from latentwatch_cli.options import (
     Device,
     TimeZone,
     check_overwrite,
-    train_extra,
+    needs_extra,
     whole_numbers,
 )
 
@@ -117,7 +117,7 @@ def check_model_path(output: Path, *inputs: Path) -> None:
 def train_and_report(data: object, recipe: "Recipe", output: Path | None) -> "Model":
     from latentwatch_cli import terminal
 
-    with train_extra():
+    with needs_extra("train"):
         from latentwatch_training.pipeline import run_training
         from latentwatch_training.report.training import write_training_report
         from latentwatch_training.report.verdict import give_verdict

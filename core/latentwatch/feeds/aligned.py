@@ -44,9 +44,7 @@ class Aligned:
     origins: dict[int, Origin] = field(default_factory=dict)  # if that is from an earlier batch
     merged: set[int] = field(default_factory=set)  # the rows of several records
     row_of: Ints | None = None  # by record; -1 while it waits
-    counts: Counter[str] = field(
-        default_factory=Counter
-    )  # "repeats", "late", and "strays" given up
+    counts: Counter[str] = field(default_factory=Counter)  # "repeats", "late", "strays" given up
 
     @classmethod
     def as_sent(cls, batch: Batch, slots: Ints, seconds: Floats, arrivals: Floats) -> "Aligned":

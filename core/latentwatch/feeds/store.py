@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 import msgspec
 import numpy as np
 
-from latentwatch.batch import ABSENT, Batch, Ints, Mask, Scalar, is_absent
+from latentwatch.batch import ABSENT, Batch, Ints, Mask, is_absent
 from latentwatch.feeds.aligned import Aligned
 from latentwatch.feeds.line import Line
 from latentwatch.feeds.merging import Plan
 from latentwatch.feeds.ordering import RECENT, Feed
 from latentwatch.feeds.types import FAR, Origin
 from latentwatch.runs import Runs
-from latentwatch.state import History, StateArray
+from latentwatch.state import History, StateArray, state_key, storable
 
 # For a record of the batch that must wait: its name and, if asked for, its text.
 Describe = Callable[[int, bool], tuple[str, str | None]]
@@ -32,7 +32,7 @@ class FeedStore:
 
     def __init__(self, sensors: Sequence[str], plan: Plan) -> None:
         self._plan = plan
-        key = hashlib.sha256(repr(sensors).encode()).hexdigest()[:12]  # it suits any model of them
+        key = state_key(sensors)  # it suits any model of them
         self._count = StateArray(f"{key}:timed records", (), int)
         self._clock = StateArray(f"{key}:line", (len(_CLOCK),))
         self._recent = StateArray(f"{key}:fingerprints", (RECENT,), np.uint32)
@@ -135,7 +135,7 @@ class FeedStore:
     ) -> None:
         for record, may_be_rejected in feed.waiting(self._plan):
             name, text = describe(record.index, may_be_rejected) if describe else ("", None)
-            meta = {role: _storable(cells[record.index]) for role, cells in batch.meta.items()}
+            meta = {role: storable(cells[record.index]) for role, cells in batch.meta.items()}
             record.index, record.origin = -1, Origin(meta, name, text)
         for line in feed.lines:
             if line.merger:
@@ -150,7 +150,3 @@ class FeedStore:
                 history[self._whole][slot] = np.append(np.frombuffer(line.whole), 1)
             feed.lines[0], feed.recent = Line(), []
         history[self._kind][slot], history[self._rest][slot] = kind, 0 if kind == _PLAIN else feed
-
-
-def _storable(cell: Scalar) -> Scalar:
-    return str(cell) if isinstance(cell, int) and abs(cell) >= 2**63 else cell  # for MessagePack

@@ -82,9 +82,7 @@ class Row(msgspec.Struct, gc=False):
     line: int = 0
     is_live: bool = False  # on the leading line
     advances: bool = False  # the state
-    is_replay: bool = (
-        False  # its line goes over the live one from the start, like a file sent again
-    )
+    is_replay: bool = False  # its line repeats the live one from the start, like a file sent again
     is_filled: bool = False  # a backfill is closing the gap before it
     patience: float = 0.0  # seconds for which its asset may now send nothing, if by exception
     usual: float = 0.0  # the shorter of its line's last two pauses

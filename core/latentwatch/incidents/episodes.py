@@ -12,7 +12,7 @@ from latentwatch.incidents.types import Episode, Incident, Kind, State, Track
 from latentwatch.model.attribution import SensorShare
 from latentwatch.model.scores import Scores
 from latentwatch.runs import Runs
-from latentwatch.state import History, StateArray
+from latentwatch.state import History, StateArray, storable
 
 Change = tuple[int, Incident]  # an entry, with the row that caused it
 
@@ -66,9 +66,7 @@ class Episodes:
         self, batch: SortedScores, row: int, kind: Kind, is_backfill: bool = False
     ) -> Episode:
         assets, started = batch.scores.batch.meta.get("asset"), batch.seconds.item(row)
-        asset = assets[row] if assets else None
-        if isinstance(asset, int) and abs(asset) >= 2**63:  # too long for MessagePack
-            asset = str(asset)
+        asset = storable(assets[row]) if assets else None
         episode = Episode(kind, asset, started, batch.arrivals.item(row), ended=started)
         episode.is_backfill, episode.arrived = is_backfill, episode.salt
         return self.add(batch.assets[row], episode)

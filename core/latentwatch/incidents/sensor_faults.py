@@ -1,6 +1,5 @@
 """Incidents for missing and stuck sensors. Only every few records are sampled, which is cheaper."""
 
-import hashlib
 from collections.abc import Iterator
 from itertools import compress
 from typing import Any
@@ -13,7 +12,7 @@ from latentwatch.incidents.episodes import Change, Episodes, SortedScores
 from latentwatch.incidents.types import Kind
 from latentwatch.model.manifest import SAMPLED_EVERY, Manifest
 from latentwatch.runs import Runs
-from latentwatch.state import StateArray
+from latentwatch.state import StateArray, state_key
 
 MISSING_ROWS = 22  # in a row
 
@@ -22,7 +21,7 @@ class SensorFaults:
     def __init__(self, manifest: Manifest) -> None:
         self._sensors = sensors = manifest.sensors
         self._stuck_after = np.array([samples or 2**31 for samples in manifest.stuck_looks])
-        key = hashlib.sha256(repr(sensors).encode()).hexdigest()[:12]
+        key = state_key(sensors)
         self.state = (
             StateArray("records", (), int),
             StateArray(f"{key}:look", (len(sensors),)),  # the last sample

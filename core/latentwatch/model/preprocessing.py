@@ -1,6 +1,5 @@
 """The prepare stage: difference counters, centre each asset, detrend, and clip context."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from latentwatch.model.imputation import impute
 from latentwatch.model.manifest import AssetBaseline, Conditioning, Drift
 from latentwatch.model.timeline import Group, Timeline
 from latentwatch.runs import Runs
-from latentwatch.state import StateArray
+from latentwatch.state import StateArray, state_key
 
 BUCKETS = 5  # in a trailing baseline. Their median ignores a bucket that holds a spike.
 MIN_BUCKETS = 3
@@ -90,7 +89,7 @@ class _Centring:
     def __init__(self, plan: AssetBaseline, sensors: Sequence[str], counters: object) -> None:
         self._plan = plan
         # An asset's first records never come again, so models that agree on these share the state.
-        key = hashlib.sha256(repr((sensors, counters, plan.records)).encode()).hexdigest()[:12]
+        key = state_key((sensors, counters, plan.records))
         self.state = [StateArray(f"{key}:{name}", (len(sensors),)) for name in ("sums", "counts")]
 
     def apply(self, values: Floats, timeline: Timeline | None) -> Mask:
