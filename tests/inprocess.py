@@ -39,4 +39,5 @@ async def until(condition, seconds=30):
 
 
 def kinds(detector):
+    """Wait for these with `until`: a worker lists or clears a problem only after its commit."""
     return {problem.kind for problem in detector.problems.current()}

@@ -194,6 +194,10 @@ class Service:
         """The message of each problem in status, by its kind."""
         return {problem["kind"]: problem["message"] for problem in self.status()["problems"]}
 
+    def problem(self, kind):
+        """Its message, once it is listed. That may be just after the backlog has drained."""
+        return wait_for(lambda: self.problems().get(kind))
+
     def drained(self, seconds=30):
         return wait_for(lambda: (now := self.status()).get("backlog") == 0 and now, seconds)
 

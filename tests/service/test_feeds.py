@@ -38,7 +38,7 @@ def test_every_delivery_gives_the_one_incident(redis, name):
             (x, state, "vibration") for x in DELIVERIES for state in ("opened", "closed")
         ]
         assert (status["repeats"], status["dead_letters"], status["period"]) == (len(PLANT), 0, 1)
-        assert service.metric("records_repeated_total") == len(PLANT)
+        wait_for(lambda: service.metric("records_repeated_total") == len(PLANT))
         assert status["late"] > 0
         assert len([x for x in service.client.events() if x["asset"] == "all twice"]) == len(
             [x for x in service.client.events() if x["asset"] == "whole"]

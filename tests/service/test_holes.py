@@ -191,6 +191,7 @@ def test_records_that_someone_else_trims_are_counted_and_leave_no_phantom_backlo
         wait_for(lambda: service.status()["lost"] == 51)
         service.client.send(FAULTY)
         assert service.drained()["records_scored"] == 1
+        assert service.problem("records_lost")
         assert "trimmed or deleted by someone else" in service.log
         assert service.metric("records_lost_total") == 51
 

@@ -8,7 +8,7 @@ import pytest
 
 from latentwatch.simulator import example_faults, simulate
 from tests.records import FAULTY, HEALTHY, numbered, without
-from tests.rig import bodies
+from tests.rig import bodies, wait_for
 
 
 def test_score_agrees_with_the_library_and_stores_nothing(service, model):
@@ -133,6 +133,7 @@ def test_status_and_metrics_count_what_happened(service, model):
     before, counted = service.status(), [service.metric(name) for name in names]
     service.post("/v1/records", [HEALTHY] * 9 + [FAULTY])
     after = service.drained()
+    wait_for(lambda: service.metric(names[0]) > counted[0])  # counted just after the commit
     assert [after[key] - before[key] for key in ("records_scored", "anomalies")] == [10, 1]
     assert [service.metric(n) - old for n, old in zip(names, counted, strict=True)] == [
         10,

@@ -57,8 +57,8 @@ def test_only_the_rows_that_raise_become_dead_letters_and_they_leave_no_trace(
         with Client(redis_url=redis.url, detector=name) as client:
             client.send(PLANT)
         await until(lambda: not redis.client.xlen(keys.records(0)))
+        await until(lambda: kinds(detector) == {"dead_letters"})
         assert worker.healthy
-        assert kinds(detector) == {"dead_letters"}
         return [bodies(redis, x) for x in (keys.dead_letters, keys.anomalies, keys.incidents)]
 
     letters, events, incidents = with_worker(redis, name, model, scene)
@@ -115,7 +115,7 @@ def test_odd_times_and_assets_stop_nothing_and_are_reported(service):
     assert (reply["accepted"], reply["rejected"][0]["index"]) == (2, 2)
     service.drained()
     assert len(list(service.client.events())) == 2
-    assert "'soon'" in service.problems()["times_unreadable"]
+    assert "'soon'" in service.problem("times_unreadable")
     assert service.http.get("/healthz").status_code == 200
 
 

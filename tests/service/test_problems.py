@@ -68,16 +68,15 @@ def test_trimmed_output_is_counted_and_a_reader_that_resumes_is_told(redis, name
             redis.client.xadd(service.key("records"), {"body": json.dumps([{}] * 50)})
             status = service.drained()
         assert status["trimmed"] == {"anomalies": 51, "incidents": 0, "dead_letters": 50}
+        wait_for(lambda: service.problem("dead_letters").startswith("100 record(s)"))
         assert status["lost"] == service.metric("records_lost_total") == 50
         assert resumed()["gap"]
-        problems = service.problems()
-        assert problems.keys() == {
+        assert service.problems().keys() == {
             "output_trimmed",
             "reader_gap",
             "dead_letters",
             "dead_letters_trimmed",
         }
-        assert problems["dead_letters"].startswith("100 record(s)")
 
 
 def test_incident_entries_wait_for_the_webhook_up_to_four_budgets(redis, name, tmp_path):
@@ -93,14 +92,14 @@ def test_incident_entries_wait_for_the_webhook_up_to_four_budgets(redis, name, t
             assert [open_incidents(first, 25) for first in (0, 25, 50)] == [0, 0, 0]
             assert "webhook_dropped" not in service.problems()
             assert open_incidents(75, 100) > 0
-            assert "before the webhook had them" in service.problems()["webhook_dropped"]
+            assert "before the webhook had them" in service.problem("webhook_dropped")
 
 
 def test_records_on_a_stream_beyond_the_partitions_are_scored_and_reported(redis, name):
     redis.client.xadd(f"latentwatch:{{{name}}}:records:3", FAULTY)
     with Service(redis, "--partitions", 2, name=name) as service:
         wait_for(lambda: service.status()["anomalies"] == 1)
-        assert "stray_records" in service.problems()
+        assert service.problem("stray_records")
 
 
 def test_open_incidents_come_worst_first_in_pages_and_entries_can_be_filtered(redis, name):
@@ -166,7 +165,7 @@ def test_an_outage_of_the_service_and_a_slow_replay_are_one_problem_each(redis, 
         service.client.send([x | {"time": 1.7e9 + 120 * row} for row, x in enumerate(CALM)])
         service.drained()
         assert "silent" not in dict(states(service))
-        assert service.problems().keys() == {"watching_interrupted", "feed_rate"}
+        wait_for(lambda: service.problems().keys() == {"watching_interrupted", "feed_rate"})
         assert service.problems()["watching_interrupted"].startswith("200 asset(s)")
 
 

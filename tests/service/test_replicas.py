@@ -21,7 +21,7 @@ def test_replicas_share_evenly_and_take_over_from_one_that_stops_or_dies(redis, 
         assert sorted(partition for share in shares(a, b, c) for partition in share) == [*range(6)]
         a.client.send(FLEET)
         a.drained()
-        assert all(one.metric("records_scored_total") > 0 for one in (a, b, c))
+        wait_for(lambda: all(one.metric("records_scored_total") > 0 for one in (a, b, c)))
 
         a.client.set_threshold(1e30)
         wait_for(lambda: not c.post("/v1/score", FAULTY).json()["is_anomaly"][0], seconds=1)
