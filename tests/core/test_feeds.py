@@ -84,6 +84,15 @@ def test_a_stray_time_changes_no_other_score(model, shift):
     np.testing.assert_allclose(np.delete(scores, 700), model.score(FAULTY).score, 1e-4)
 
 
+def test_a_partial_stray_is_rejected_and_counted_at_the_end_of_a_file(tmp_path, caplog):
+    stray = HEALTHY[:1].select(pl.col("time") + 3600, "asset", "flow")
+    pl.concat([HEALTHY[:9], stray, HEALTHY[9:20]], how="diagonal").write_csv(tmp_path / "in.csv")
+    score_command(PUMPS, [tmp_path / "in.csv"], tmp_path / "out.parquet", device="cpu")
+    rejected = pl.read_parquet(tmp_path / "out.parquet")["rejected"]
+    assert rejected.is_not_null().arg_true().to_list() == [9]
+    assert "1 rows are out of time order" in caplog.text
+
+
 @pytest.mark.parametrize("stamp", [0.0, 4e9])
 def test_a_clock_that_starts_wrong_or_goes_wrong_for_a_while_hides_and_doubles_nothing(
     model, stamp

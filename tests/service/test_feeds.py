@@ -107,6 +107,14 @@ def test_a_reset_or_a_new_model_loses_no_row_that_waits(redis, name):
         assert service.status()["dead_letters"] == 0
 
 
+def test_a_reset_makes_a_dead_letter_of_a_stray_that_waits(redis, name):
+    with Service(redis, name=name) as service:
+        service.client.send([*readings(PLANT[:3]), readings(PLANT[-1])[0]])
+        service.client.reset_asset("pump-1")
+        assert "far from" in service.problem("dead_letters")
+        assert (service.status()["dead_letters"], service.status()["late"]) == (1, 1)
+
+
 def test_records_that_keep_coming_out_of_order_are_a_problem(redis, name):
     with Service(redis, name=name) as service:
         service.client.send(PLANT[:20].reverse().to_dicts())

@@ -44,7 +44,8 @@ class Aligned:
     origins: dict[int, Origin] = field(default_factory=dict)  # if that is from an earlier batch
     merged: set[int] = field(default_factory=set)  # the rows of several records
     row_of: Ints | None = None  # by record; -1 while it waits
-    counts: Counter[str] = field(default_factory=Counter)  # "repeats", "late", "strays" given up
+    # "repeats", "late", "strays" that stayed alone, and "lagging" tags that keep coming late
+    counts: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def as_sent(cls, batch: Batch, slots: Ints, seconds: Floats, arrivals: Floats) -> "Aligned":

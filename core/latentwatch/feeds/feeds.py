@@ -85,7 +85,7 @@ class Feeds:
         feeds = {
             slot: self._store.load(history, slot) for slot in dict.fromkeys([*due, *own_slots])
         }
-        made = [(-1, slot, row) for slot in due for row in feeds[slot].close(due[slot], plan)]
+        made = [(-1, x, row) for x in due for row in feeds[x].close(due[x], plan, sent.counts)]
         made += [
             (record.index, slot, row)
             for record, slot, fingerprint in zip(
@@ -101,7 +101,7 @@ class Feeds:
         return aligned
 
     def _due(self, history: History, delivery: Delivery) -> dict[int, float]:
-        """The slots with a row that ends now, each with the time by which it does."""
+        """The slots with a row or a stray that ends now, each with the time by which it does."""
         now = delivery.now
         due = {} if now is None else dict.fromkeys(self._store.overdue(history, now), now)
         return due | {history.slot(x): np.inf for x in delivery.ending if x in history}

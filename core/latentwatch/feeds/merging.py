@@ -19,6 +19,7 @@ MIN_WAIT, USUAL_WAIT = 2.0, 5.0  # seconds from a row's last record until it is 
 CREDIT, MAX_CREDIT = 50, 1000  # other records for which each partial one keeps values held
 PATIENCE, MAX_PATIENCE = 10, 500  # times a feed's longest quiet; and at most this many periods
 YOUNG = 20  # records, in which one partial record already counts as often
+LAG_BREAK, LAG_PERIODS = 20, 100  # stragglers keep coming: with no such break, for so many periods
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Merger(msgspec.Struct, array_like=True):
     members: list[int] = []
     cells: dict[int, float] = {}
     named: set[int] = set()  # the sensors that have been sent for this period
+    lagging: tuple[float, float] = (-math.inf, -math.inf)  # since when, and until, stragglers came
 
     def add(self, record: Record, plan: Plan, seen: int) -> Iterator[Row]:
         """The rows that it ends. `seen` is the number of the asset's records so far."""
@@ -93,6 +95,14 @@ class Merger(msgspec.Struct, array_like=True):
     def has_passed(self, record: Record, plan: Plan) -> bool:
         """Whether a record is of a period before that of the latest row."""
         return record.time < self.start - QUIET * self.period(plan)
+
+    def note_straggler(self, plan: Plan) -> bool:
+        """Note that a record came after its row. Returns whether such records keep coming."""
+        (since, until), period = self.lagging, self.period(plan)
+        if self.start - until > LAG_BREAK * period:
+            since = self.start
+        self.lagging = since, self.start
+        return self.start - since >= LAG_PERIODS * period
 
     def hold(self, cells: dict[int, float], time: float) -> bool:
         """Take the readings that are their tags' newest. Returns whether all were."""

@@ -19,6 +19,7 @@ from latentwatch.feeds.types import FAR, Rate, Record, Row
 
 RECENT = 16  # records, among which a repeat is recognised
 MAX_STRAYS = 3
+STRAY_SECONDS = 60.0  # at least, for which a partial stray waits for a record that follows it
 STRAGGLER_PERIODS = 10  # a tag that lags by no more still belongs to the leading line
 NEAR = 2.5  # intervals from a stray, within which a record follows it
 TAKE_OVER_SECONDS = 60.0  # at least; then a line that keeps pace replaces an idle leading line
@@ -33,6 +34,18 @@ class Stray(msgspec.Struct, array_like=True):
     count: int  # of its asset's records, up to it
     newest: float  # the leading line's time then
     is_used: bool = False  # it was scored, or its readings are held
+    deadline: float = math.inf  # the arrival at which it is given up. A file's end decides
+    is_given_up: bool = False  # it is a dead letter, but a record may still follow its time
+
+    @property
+    def is_waiting(self) -> bool:
+        return not (self.is_used or self.is_given_up)
+
+    def give_up(self, counts: Counter[str]) -> Row:
+        record, self.is_given_up = self.record, True
+        counts["late"] += 0 < record.time - self.newest < FAR  # it might have ended a pause
+        members = [record.index] * (record.index >= 0)
+        return Row(record, members, rejected=STRAY, is_echo=self.is_used)
 
 
 class Feed(msgspec.Struct, array_like=True):
@@ -48,6 +61,8 @@ class Feed(msgspec.Struct, array_like=True):
         self, record: Record, fingerprint: int, plan: Plan, counts: Counter[str]
     ) -> Iterator[Row]:
         """The rows that a record gives or ends, in order."""
+        if self.strays:
+            yield from self._give_up_strays(record.arrival, counts)
         if math.isnan(record.time):
             yield from self._append(self.leader, record, plan)
             return
@@ -62,12 +77,15 @@ class Feed(msgspec.Struct, array_like=True):
         merger = None if number is None else self.lines[number].merger
         if number is not None and merger and record.is_partial and merger.has_passed(record, plan):
             counts["late"] += 1
+            counts["lagging"] += merger.note_straggler(plan)
             merger.hold(record.cells(), record.time)
             yield from self._without_own_row(number, record, plan)
             return
         if number is None and (stray := self._confirmed_by(record, plan.rate)):
-            self.strays.remove(stray)
-            number = yield from self._resume_at(stray, plan)
+            strays = [*self._leading_to(stray), stray]
+            number = yield from self._resume_at(strays[0], plan)
+            for each in strays:
+                yield from self._take_up(number, each, plan)
         leader = self.lines[self.leader]
         if number is None and keeps_pace(record, leader.newest, leader.arrival):
             number = self.leader  # its arrival confirms the pause
@@ -76,11 +94,12 @@ class Feed(msgspec.Struct, array_like=True):
         else:
             yield from self._append(number, record, plan)
 
-    def close(self, now: float, plan: Plan) -> Iterator[Row]:
-        """End the rows whose wait is over. Infinity ends all."""
+    def close(self, now: float, plan: Plan, counts: Counter[str]) -> Iterator[Row]:
+        """End the rows and strays whose wait is over. Infinity ends all."""
         for number, line in enumerate(self.lines):
             if line.merger and line.merger.first and not line.merger.deadline(plan) >= now:
                 yield self._placed(number, line.merger.close(plan), plan)
+        yield from self._give_up_strays(now, counts)
 
     def previews(self, plan: Plan) -> Iterator[Row]:
         """A verdict for now, for the records of this batch that still wait."""
@@ -94,8 +113,9 @@ class Feed(msgspec.Struct, array_like=True):
                 yield Row(stray.record, [stray.record.index], rejected=STRAY, is_echo=True)
 
     def deadline(self, plan: Plan) -> float:
-        """The first arrival at which an open row ends; 0 if there is none."""
+        """The first arrival at which an open row or a stray's wait ends; 0 if there is none."""
         waits = [x.merger.deadline(plan) for x in self.lines if x.merger and x.merger.first]
+        waits += [stray.deadline for stray in self.strays if stray.is_waiting]
         return min((math.inf if math.isnan(x) else x for x in waits), default=0)
 
     def waiting(self, plan: Plan) -> Iterator[tuple[Record, bool]]:
@@ -103,9 +123,10 @@ class Feed(msgspec.Struct, array_like=True):
         for merger in filter(None, (line.merger for line in self.lines)):
             if merger.first and merger.first.index >= 0:
                 yield merger.first, merger.records == 1 and merger.lacks_readings(plan)
-        yield from (
-            (stray.record, not stray.is_used) for stray in self.strays if stray.record.index >= 0
-        )
+        yield from ((x.record, x.is_waiting) for x in self.strays if x.record.index >= 0)
+
+    def _give_up_strays(self, now: float, counts: Counter[str]) -> list[Row]:
+        return [x.give_up(counts) for x in self.strays if x.is_waiting and x.deadline <= now]
 
     def _line_for(self, record: Record, plan: Plan) -> int | None:
         time, leader, other = record.time, self.lines[self.leader], 1 - self.leader
@@ -138,8 +159,15 @@ class Feed(msgspec.Struct, array_like=True):
                 return stray
         return None
 
+    def _leading_to(self, stray: Stray) -> list[Stray]:
+        """The partial strays from within the pause that a stray ends. They are part of the feed."""
+        newest, time = self.lines[self.leader].newest, stray.record.time
+        waiting = (x for x in self.strays if x.is_waiting and x.newest == newest)
+        within = (x for x in waiting if newest < x.record.time < time < newest + FAR)
+        return sorted(within, key=lambda x: x.record.time)
+
     def _resume_at(self, stray: Stray, plan: Plan) -> Generator[Row, None, int]:
-        """Go on from a stray: after a pause of the line before it, or else on a new line."""
+        """The line that goes on from a stray: the one that paused before it, or a new one."""
         time = stray.record.time
         behind = [
             (time - x.newest, at) for at, x in enumerate(self.lines) if 0 < time - x.newest < FAR
@@ -156,11 +184,18 @@ class Feed(msgspec.Struct, array_like=True):
             line.is_replay = time <= leader.began
             self.lines[number : number + 1] = [line]
         self.lines[number].is_filling = is_filling
+        return number
+
+    def _take_up(self, number: int, stray: Stray, plan: Plan) -> Iterator[Row]:
+        self.strays.remove(stray)
+        if stray.is_given_up:
+            if merger := self.lines[number].merger:
+                merger.hold(stray.record.cells(), stray.record.time)
+            return
         for row in self._append(number, stray.record, plan):
             if row.first.is_scored:
                 row.is_echo, row.members = True, []
             yield row
-        return number
 
     def _held_by_leader(self, rows: int) -> Merger | None:
         """A merger with the values that the leading line has held for so many rows."""
@@ -176,6 +211,9 @@ class Feed(msgspec.Struct, array_like=True):
         if not 0 < leap < FAR:
             counts["late"] += 1
         self.strays.append(stray := Stray(record, self.count, leader.newest, not record.is_partial))
+        if not math.isnan(record.arrival):
+            interval = max(plan.rate.period, leader.usual)
+            stray.deadline = record.arrival + max(STRAY_SECONDS, SLOW_REACH * interval)
         if not record.is_partial:
             record.is_scored = True
             row = self._with_held_values(self.leader, record, plan)
@@ -186,10 +224,8 @@ class Feed(msgspec.Struct, array_like=True):
         if len(self.strays) > MAX_STRAYS:
             oldest = self.strays.pop(0)
             counts["strays"] += 1
-            if oldest.record.is_partial:
-                record = oldest.record
-                members = [record.index] * (record.index >= 0)
-                yield Row(record, members, rejected=STRAY, is_echo=oldest.is_used)
+            if oldest.record.is_partial and not oldest.is_given_up:
+                yield oldest.give_up(counts)
 
     def _without_own_row(self, number: int, record: Record, plan: Plan) -> Iterator[Row]:
         """A repeat or a straggler shares the verdict of the open row, if there is one."""

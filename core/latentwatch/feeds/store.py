@@ -46,7 +46,7 @@ class FeedStore:
         self._factors = np.frombuffer(odd, "<u8") | np.uint64(1)
 
     def overdue(self, history: History, now: float) -> list[int]:
-        """The slots with a row whose wait is over."""
+        """The slots with a row or a stray whose wait is over."""
         deadlines = history[self._deadline]
         slots: list[int] = np.flatnonzero((deadlines != 0) & (deadlines <= now)).tolist()
         return slots

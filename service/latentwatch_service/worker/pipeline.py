@@ -112,24 +112,33 @@ class PartitionPipeline:
         self.changed.update(asset_names([x.asset for x in silent], len(silent)), ended)
         return [*silent, *chain(*ended.values())], bool(silent or ended)
 
-    def evict_for(self, batch: Batch, now: float) -> tuple[list[str], list[Incident]]:
-        """Evict dead assets if a batch's new ones need their slots, and close their incidents."""
+    def evict_for(self, batch: Batch, now: float) -> tuple[list[str], Result | None]:
+        """Evict dead assets if a batch's new ones need their slots.
+
+        Returns them, with the rows that had to end and the entries that close their incidents.
+        """
         model, tracker = self.loaded.model, self.tracker
         free = model.aligner.max_assets - len(tracker.history)
         assets = set(batch.assets()) if len(batch) > max(free, 0) else set()
         new = sum(asset not in tracker.history for asset in assets)
         if not new or new <= free:
-            return [], []
+            return [], None
         at_least = IDLE_SECONDS if tracker.silence.seconds == math.inf else 0
         if model.manifest.conditioning.asset_baseline:
             at_least = BASELINE_IDLE_SECONDS
         dead = (asset for asset in tracker.dead_assets(now, at_least) if asset not in assets)
         evicted = list(islice(dead, max(new - free, int(EVICTED_SHARE * len(tracker.history)))))
-        closed = [entry for asset in evicted for entry in tracker.close_incidents(asset, now)]
-        if gone := set(evicted):
-            self.evicted |= gone
-            self.keep_assets(lambda asset: asset not in gone and asset in tracker.history)
-        return evicted, closed
+        if not evicted:
+            return [], None
+        unscored = [x for x in self.assets() if x not in tracker.history and x not in assets]
+        leaving = [*evicted, *unscored]
+        ended = self._end_rows(Delivery(ending=leaving))
+        for asset in filter(tracker.history.__contains__, leaving):
+            ended.incidents.extend(tracker.close_incidents(asset, now))
+        gone = set(leaving)
+        self.evicted |= gone
+        self.keep_assets(lambda asset: asset not in gone)
+        return evicted, ended
 
     def assets(self) -> list[str]:
         """All that have any state."""

@@ -55,20 +55,20 @@ class Step:
         pipeline, entry_batch = self.pipeline, self._decode(entries, isolate)
         now = min([now, *arrivals_of(entries[:1]).tolist()])  # earlier entries have been run
         is_tick = not entries or time.monotonic() > self._last_tick + TICK_SECONDS
-        evicted, closed = pipeline.evict_for(entry_batch.batch, now)
+        evicted, of_evicted = pipeline.evict_for(entry_batch.batch, now)
         entry_batch, isolated = self._reject_failing(entry_batch, isolate)
         sources = Sources(self._partition, entry_batch, pipeline.loaded.model.manifest)
         delivery = Delivery(entry_batch.arrivals, now if is_tick else None, (), sources.describe)
         with self._metrics.inference(len(entry_batch.batch)):
             result = pipeline.run(entry_batch.batch, delivery)
-        results = [ended, result] if ended else [result]
+        results = [x for x in (ended, of_evicted, result) if x]
         output = Output(
             scored=sum(len(x.scores) - len(x.scores.rejected) for x in results),
             repeats=result.aligned.counts["repeats"],
-            late=result.aligned.counts["late"],
+            late=sum(x.aligned.counts["late"] for x in results),
             events=[event for x in results for event in events(sources, x)],
             dead_letters=[letter for x in results for letter in dead_letters(sources, x)],
-            incidents=[*self.pending_incidents, *closed, *chain(*(x.incidents for x in results))],
+            incidents=[*self.pending_incidents, *chain(*(x.incidents for x in results))],
             compared=pipeline.loaded.settings.compared,
             comparison=result.comparison or {},
         )
@@ -133,9 +133,9 @@ class Step:
         if times:
             text = f"record(s) go by their arrival, since a time such as {times[0]!r} is unreadable"
             found.append((Kind.times_unreadable, len(times), text))
-        if strays := result.aligned.counts["strays"]:
-            text = "record(s) were out of time order, and count for no incident"
-            found.append((Kind.times_out_of_order, strays, text))
+        if late := result.aligned.counts["strays"] + result.aligned.counts["lagging"]:
+            text = "record(s) were out of time order: strays, or tags that came after their row"
+            found.append((Kind.times_out_of_order, late, text))
         if slow := counts.pop("slow", 0):
             text = "record(s) are much further apart than the training rows, or `silent_seconds`"
             found.append((Kind.feed_rate, slow, text))
