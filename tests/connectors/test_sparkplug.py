@@ -149,3 +149,12 @@ def test_a_rebirth_is_requested_only_when_something_was_missed(broker, recorder,
         broker.publish(flow(4, 3.0), flow(7, 4.0), qos=0)  # the aliases are remembered
         wait_for(lambda: recorder.values("flow") == [55, 2, 3, 4])
         tool.says("plant/edge skipped sequence numbers")
+
+
+def test_a_retained_message_is_left_out_and_counted(broker, recorder, tmp_path):
+    broker.publish(births(0)[1], retain=True)
+    with Connector(broker.url, recorder, tmp_path, "--sparkplug") as tool:
+        tool.says("because they are retained, and may be of any age. The first: plant/edge/pump-1")
+        broker.publish(message("DDATA", 2, metric(alias=3, value=2.0), device="pump-1"))
+        wait_for(lambda: recorder.values("flow"))
+        assert recorder.values("flow")[0] == 2

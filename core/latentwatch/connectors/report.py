@@ -22,6 +22,7 @@ class Count(Enum):
     AMBIGUOUS = "values left out because two names fit one sensor (choose with --rename)"
     NOT_A_NUMBER = "values that are not numbers, sent as missing"
     NO_BIRTH = "Sparkplug metrics left out because their birth was not seen"
+    RETAINED = "Sparkplug messages left out because they are retained, and may be of any age"
     GAP = "gaps in which readings may have been lost"
     REJECTED = "records rejected by the service"
     DROPPED = "readings dropped, oldest first, because the spool is full (see --spool-mb)"

@@ -69,6 +69,7 @@ class Sparkplug:
             birth = node.births[topic.device] = _declared(payload)
             marks["birth", f"{topic.node}/{topic.device}"] = birth
         if is_retained:  # against the standard. It may be of any age, and proves no life.
+            self._report.count(Count.RETAINED, f"{topic.node}/{topic.device}".rstrip("/"))
             node.needs_rebirth = True
             return []
         if topic.kind == "NDEATH":
