@@ -72,6 +72,24 @@ def test_a_dip_shorter_than_the_off_delay_does_not_split_an_incident(model):
     assert len(track(model, twice, deadband=0.999)) == 1
 
 
+@pytest.mark.parametrize(
+    ("slower", "on_delay", "records"),
+    [(1, 60, 60), (10, 60, 6), (10, 20, 3), (10, 3, 3), (10, 1, 1)],
+)
+def test_the_on_delay_counts_periods_but_takes_a_few_records(model, slower, on_delay, records):
+    table = pushed(CALM, "vibration", 2, 300, 500).gather_every(slower)
+    for cuts in ((), range(1, len(table), 4)):
+        opened, _ = track(model, table, cuts, on_delay=on_delay)
+        assert (opened.records, opened.duration_seconds) == (records, slower * (records - 1))
+
+
+@pytest.mark.parametrize("slower", [1, 10])
+def test_a_re_alarm_takes_as_long_in_a_slower_feed(model, slower):
+    worse = pushed(pushed(CALM, "vibration", 2, 100, 500), "vibration", 20, 200, 500)
+    _, realarmed, _ = track(model, worse.gather_every(slower), on_delay=60)
+    assert realarmed.duration_seconds == 160 - slower
+
+
 @pytest.mark.parametrize(("sensor", "by"), [("vibration", 8), ("temperature", 25)])
 def test_an_open_incident_re_alarms_when_the_score_jumps_or_a_new_sensor_leads(model, sensor, by):
     rules = {} if sensor == "vibration" else {"realarm_factor": 1e9}

@@ -14,11 +14,11 @@ from latentwatch.incidents.episodes import LAST_ALARM, Change, Episodes, SortedS
 from latentwatch.incidents.types import Episode, Incident, Rules, State
 from latentwatch.model.attribution import Attribution, SensorShare
 
-SETTLING = 10  # records after an alarm, in which a fault may still grow and spread
+SETTLING = 10  # periods after an alarm, in which a fault may still grow and spread
 PEAK_KEPT = 0.995  # of the recent peak, with each record
 CLEAR_LEAD = 0.5  # of the blame
 BURST_DELAYS = 5  # off-delays for which a backfill may pause in the middle of a fault
-MIN_CALM = 5  # records that the off-delay takes, however slow the feed
+MIN_FLAGGED, MIN_CALM = 3, 5  # records that the on- and off-delay take, however slow the feed
 
 
 def track_anomalies(
@@ -47,7 +47,7 @@ def track_anomalies(
             if row in flagged:
                 episode = episode or episodes.begin(batch, row, "anomaly", not is_live)
                 episode.extend_to(batch.seconds.item(row), margin)
-                state = _add_flagged(episode, score, flagged[row], rules)
+                state = _add_flagged(episode, score, flagged[row], batch.steps.item(row), rules)
                 if state and not (
                     state == "opened"
                     and _is_known(
@@ -98,36 +98,41 @@ def _streaks(batch: SortedScores, rules: Rules) -> Ints:
         return places
     begins = np.flatnonzero((np.diff(places, prepend=-2) > 1) | runs.is_first[places])
     starts, lengths = places[begins], np.diff(begins, append=len(places))
-    matters: Mask = (lengths >= rules.on_delay) | (starts + lengths > runs.lasts[runs.run[starts]])
+    periods = np.add.reduceat(batch.steps[batch.rows[places]], begins)
+    matters: Mask = (periods >= rules.on_delay) | (starts + lengths > runs.lasts[runs.run[starts]])
     return starts[matters]
 
 
 def _add_flagged(
-    episode: Episode, score: float, top: list[SensorShare], rules: Rules
+    episode: Episode, score: float, top: list[SensorShare], steps: int, rules: Rules
 ) -> State | None:
     """Returns the incident's new state, if this record changes it."""
+    has_settled = _has_lasted(episode.since_alarm, episode.since_alarm_periods, SETTLING)
     episode.records += 1
+    episode.periods += steps
     episode.calm = episode.calm_periods = 0
     episode.since_alarm += 1
+    episode.since_alarm_periods += steps
     if score > episode.peak:
         episode.peak, episode.top_sensors = score, top
     leader = top[0]
     jumps = score > rules.realarm_factor * episode.recent_peak
     is_new = leader.share > CLEAR_LEAD and leader.name not in episode.leaders
     state: State | None = None
-    if episode.entries and episode.since_alarm > SETTLING and (jumps or is_new):
+    if episode.entries and has_settled and (jumps or is_new):
         episode.surprising += 1
-        if episode.surprising < rules.on_delay:
+        episode.surprising_periods += steps
+        if not _has_lasted(episode.surprising, episode.surprising_periods, rules.on_delay):
             return None
         state = "realarmed"
-    elif not episode.is_alarm and episode.records >= rules.on_delay:
+    elif not episode.is_alarm and _has_lasted(episode.records, episode.periods, rules.on_delay):
         state = "opened"
-    episode.surprising = 0
+    episode.surprising = episode.surprising_periods = 0
     episode.recent_peak = max(PEAK_KEPT * episode.recent_peak, score)
     if is_new:
         episode.leaders.add(leader.name)
     if state:
-        episode.since_alarm = 0
+        episode.since_alarm = episode.since_alarm_periods = 0
     return state
 
 
@@ -136,11 +141,16 @@ def _add_unflagged(
 ) -> bool:
     """Returns whether this record ends the episode."""
     is_calm = score <= (1 - rules.deadband) * threshold
-    episode.surprising = 0
+    episode.surprising = episode.surprising_periods = 0
     episode.calm = (episode.calm + 1) * is_calm
     episode.calm_periods = (episode.calm_periods + steps) * is_calm
-    has_lasted = episode.calm_periods >= rules.off_delay and episode.calm >= MIN_CALM
-    return not episode.is_alarm or has_lasted or episode.calm >= rules.off_delay
+    has_lasted = _has_lasted(episode.calm, episode.calm_periods, rules.off_delay, MIN_CALM)
+    return not episode.is_alarm or has_lasted
+
+
+def _has_lasted(records: int, periods: int, delay: int, at_least: int = MIN_FLAGGED) -> bool:
+    """Whether a streak fills a delay. In a slower feed, it still takes `at_least` records."""
+    return records >= delay or (periods >= delay and records >= at_least)
 
 
 def _is_known(

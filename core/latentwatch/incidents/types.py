@@ -17,7 +17,7 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
 
 
 class Rules(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    on_delay: Count = 3  # flagged records in a row, at most one a period, that open an incident
+    on_delay: Count = 3  # periods in a row with flagged records that open an incident
     off_delay: Count = 20  # periods in a row below the deadband that close it
     deadband: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1  # a share of the threshold
     realarm_factor: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 4.0  # times the recent peak
@@ -50,7 +50,10 @@ class Episode(msgspec.Struct):
     calm: int = 0  # records in a row below the deadband
     surprising: int = 0  # records in a row that jump, or that a new sensor leads
     since_alarm: int = 0  # flagged records
-    calm_periods: int = 0  # of the model, that `calm` stands for
+    periods: int = 0  # of the model, that `records` stands for
+    calm_periods: int = 0  # likewise for `calm`, and so on
+    surprising_periods: int = 0
+    since_alarm_periods: int = 0
     arrived: float = 0.0  # when its last record did
     clock_shift: float = 0.0  # by which its asset's clock has been set since it started
     idle: int = 0  # live records since then, if it is a backfill's
