@@ -160,6 +160,12 @@ def test_tags_that_lag_get_lost_or_come_again_give_the_same_incident(model, way)
     assert opened(model, tags_with(HEALTHY, ROUGH_TAGS[way])) == []
 
 
+def test_a_slowly_polled_tag_whose_first_changes_are_small_may_still_move_far(model):
+    table = in_seconds(simulate(1500, pumps=1, seed=12))[:150]
+    records = tags_with(table, lambda x: x.filter((pl.col("tag") != "flow") | (SECOND % 30 == 0)))
+    assert opened(model, records) == []
+
+
 def test_two_messages_with_half_the_sensors_each_make_one_row(model):
     first, second = (FAULTY.select("time", "asset", *half) for half in (SENSORS[:3], SENSORS[3:]))
     halves = pl.concat([first, second.with_columns(pl.col("time") + 0.007)], how="diagonal")
@@ -179,6 +185,33 @@ def test_values_stop_being_held_when_an_asset_sends_whole_rows_again(model):
     assert model.score(records).is_anomaly.sum() < 3
 
 
+def with_gaps(table, sent):
+    """`sent` says which cells are. One record near the start is partial."""
+    sent[30, 1:] = False
+    cells = np.where(sent, table.select(SENSORS).to_numpy(), np.nan)
+    return table.with_columns(pl.DataFrame(cells, SENSORS, nan_to_null=True))
+
+
+def test_a_feed_by_exception_is_held_even_if_its_records_are_seldom_partial(model):
+    flow = deliveries.by_exception(HEALTHY, 1.0, None, 0.015).select("time", "flow")
+    sent = np.ones((len(HEALTHY), len(SENSORS)), bool)
+    sent[:, SENSORS.index("flow")] = HEALTHY["time"].is_in(flow.drop_nulls()["time"].implode())
+    assert (~sent).sum() > 500
+    records = with_gaps(HEALTHY, sent)
+    assert max(model.score(records).missing) < 300
+    assert not model.score(records).is_anomaly[300:].any()
+    stopped = records.with_columns(pl.when(ROW < 900).then("vibration"))
+    assert opened(model, stopped)[-1] == ("missing", ["vibration"])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_readings_that_are_left_out_at_random_stay_missing(model, seed):
+    sent = np.ones((len(HEALTHY), len(SENSORS)), bool)
+    sent[:, :3] = np.random.default_rng(seed).random((len(HEALTHY), 3)) > 0.4
+    missing = model.score(with_gaps(HEALTHY, sent)).missing
+    assert {*missing, 30} == set(np.flatnonzero(~sent.all(axis=1)))
+
+
 def test_a_stuck_sensor_is_found_among_tags_of_which_some_are_lost(model):
     stuck = HEALTHY.with_columns(flow=pl.when(ROW < 900).then("flow").otherwise(55.0))
     entries = incidents(model, tags_with(stuck, ROUGH_TAGS["a tenth lost"]))
@@ -190,6 +223,26 @@ def test_two_records_from_the_future_leave_the_rest_watched(model):
     assert ("missing", ["flow"]) in opened(
         model, records.with_columns(pl.when(ROW < 900).then("flow"))
     )
+
+
+@pytest.mark.parametrize("way", ["whole", "a tag a message"])
+def test_two_records_from_the_future_are_no_silence_in_a_file(model, way):
+    other = HEALTHY.with_columns(asset=pl.lit("pump-2"))
+    records = delivered(way, HEALTHY)
+    records = records.with_columns(pl.col("time") + 86_400 * ROW.is_in([600, 601]))
+    assert opened(model, pl.concat([records, other.select(records.columns)])) == []
+
+
+@pytest.mark.parametrize("after", [2, 100])
+def test_a_real_gap_in_a_file_is_a_silence_however_few_records_follow(model, after):
+    records = HEALTHY[: 100 + after].with_columns(pl.col("time") + 86_400 * (ROW >= 100))
+    entries = [(x.kind, x.state, x.duration_seconds) for x in incidents(model, records)]
+    assert entries == [("silent", "opened", 60), ("silent", "closed", 86_401)]
+
+
+def test_a_file_that_ends_in_empty_rows_ends_in_a_silence(model):
+    records = HEALTHY[:300].with_columns(pl.when(ROW < 200).then(pl.col(SENSORS)))
+    assert opened(model, records) == [("silent", [])]
 
 
 def test_on_a_live_stream_they_are_not_even_a_pause(model):

@@ -96,3 +96,17 @@ def test_silence_does_not_depend_on_batches(model, seed, cuts):
     arrivals = NOW + np.cumsum(steps)
     assert feed(model, pieces, times, arrivals, cuts) == feed(model, whole, times, arrivals) != []
     assert pieces.to_bytes(["a"]) == whole.to_bytes(["a"])
+
+
+@pytest.mark.parametrize("cuts", [(), range(95, 130)])
+def test_two_records_of_a_replay_that_are_stamped_ahead_are_no_gap(model, tracker, cuts):
+    times = NOW - 1e6 + STEPS + 86_400 * np.isin(STEPS, [100, 101])
+    assert feed(model, tracker, times, NOW + STEPS / 100, cuts) == []
+    assert tracker.open_silent(NOW + 1e5) == []
+
+
+def test_a_gap_just_before_the_end_of_a_replay_is_reported_after_a_wait(model, tracker):
+    times = NOW - 1e6 + STEPS + 3600 * (STEPS > 597)
+    assert feed(model, tracker, times, NOW + STEPS / 100) == []
+    assert [entry.state for entry in tracker.open_silent(NOW + 70)] == ["opened", "closed"]
+    assert tracker.open_silent(NOW + 1e5) == []

@@ -9,6 +9,7 @@ import msgspec
 DEAD_FACTOR = 10  # times the longest that the tag has gone unsent
 DEAD_FACTOR_OF_OTHERS = 3  # the same for any tag of its asset
 MIN_REPORTS, MIN_CHANGES = 20, 3  # to know a tag's habit, and its deadband
+MIN_RETURNS = 5  # with a small change after a gap, to know that a tag is sent by exception
 LOST_SHARE = 0.2  # a tag that misses fewer rows is sent for each, and some messages are lost
 EVEN_SHARE = 0.8  # of its longest interval, that a polled tag's mean one reaches
 MOVES, SLOW_MOVES = 3, 6  # usual changes by which a tag may move in a row; or between slow polls
@@ -43,6 +44,7 @@ class Tag(msgspec.Struct, array_like=True, gc=False):
     changes: int = 0
     smallest_change: float = math.inf
     usual_change: float = 0.0
+    small_returns: int = 0  # after two rows or more, with under twice its smallest change
 
     @property
     def is_regular(self) -> bool:
@@ -55,6 +57,8 @@ class Tag(msgspec.Struct, array_like=True, gc=False):
         if value == self.value:
             self.is_polled |= not self.unsent
         elif (change := abs(value - self.value)) < math.inf:  # and so not NaN
+            if self.unsent > 1 and change < 2 * self.smallest_change < math.inf:
+                self.small_returns += 1
             self.changes += 1
             self.smallest_change = min(self.smallest_change, change)
             if self.changes > MIN_CHANGES:  # a fault's step must not widen what is tolerated
@@ -78,9 +82,15 @@ class Tag(msgspec.Struct, array_like=True, gc=False):
             reach = MOVES * self.usual_change * max(self.unsent, 1)
         elif self._has_deadband(habit):
             reach = self.smallest_change
-        else:  # it is polled more slowly than the others
-            reach = SLOW_MOVES * self.usual_change
+        else:  # it is polled more slowly than the others. Its first changes may all have been small
+            moved = self.changes * self.usual_change + MIN_CHANGES * habit.spread
+            reach = SLOW_MOVES * moved / (self.changes + MIN_CHANGES)
         return min(reach, HELD_SPREADS * habit.spread)
+
+    def is_sent_by_exception(self, habit: Habit) -> bool:
+        """A tag whose readings are lost has changes of any size, or that grow with the gap."""
+        has_proof = self.small_returns >= MIN_RETURNS and self.changes >= MIN_REPORTS
+        return has_proof and not self.is_polled and self._has_deadband(habit)
 
     def _has_deadband(self, habit: Habit) -> bool:
         """Whether it comes at uneven intervals, and always with about the same small change."""
@@ -98,6 +108,10 @@ def update(tags: Sequence[Tag], cells: Mapping[int, float], on_time: Container[i
             tag.unsent += 1
         if tag.unsent or place not in on_time:
             tag.fresh = 0
+
+
+def are_sent_by_exception(tags: Sequence[Tag], habits: Sequence[Habit] | None) -> bool:
+    return any(map(Tag.is_sent_by_exception, tags, habits or ()))
 
 
 def held_values(tags: Sequence[Tag], habits: Sequence[Habit] | None) -> list[float]:

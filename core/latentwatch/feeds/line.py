@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from latentwatch.batch import is_absent
 from latentwatch.feeds.holding import Tag
 from latentwatch.feeds.merging import Merger, Plan
+from latentwatch.feeds.trial import Trial
 from latentwatch.feeds.types import Rate, Record, Row
 
 SLOW_REACH = 3  # a slow feed's next record comes within this many of its usual intervals
@@ -28,6 +30,7 @@ class Line(msgspec.Struct, array_like=True):
     merger: Merger | None = None
     is_filling: bool = False  # records came for the pause before its next row
     is_replay: bool = False  # it goes over the leading line from the start, which has paused
+    trial: Trial | None = None  # for a while after its merger has gone
 
     def reaches(self, time: float, rate: Rate) -> bool:
         return 0 < time - self.newest <= max(rate.max_gap, SLOW_REACH * self.usual)
@@ -48,7 +51,11 @@ class Line(msgspec.Struct, array_like=True):
         if self.merger is None and (
             record.is_partial or record.unchanged or self._lacked(record, plan)
         ):
-            self.merger = self._new_merger(plan)
+            self.merger, self.trial = self._new_merger(plan), None
+        elif self.trial:
+            self.merger = self.trial.add(record, plan)
+            if self.merger or self.trial.left <= 0:
+                self.trial = None
         if not (math.isnan(record.time) or record.time < self.newest):
             if not record.time - self.newest <= plan.rate.max_gap:
                 self.began = record.time
@@ -59,6 +66,7 @@ class Line(msgspec.Struct, array_like=True):
             return
         yield from self.merger.add(record, plan, seen)
         if self.merger.credit <= 0 and self.merger.first is None:
+            self.trial = Trial(self.merger.tags)
             self.whole, self.merger = np.array([x.value for x in self.merger.tags]).tobytes(), None
             self._keep(record, plan)
 
@@ -116,7 +124,6 @@ class Line(msgspec.Struct, array_like=True):
         row.usual, row.is_filled, self.is_filling = self.usual, self.is_filling, False
 
 
-def keeps_pace(record: Record, time: float, arrival: float) -> bool:
-    """Whether as much time has passed since then by the record's clock as by its arrival."""
-    passed = record.time - time
-    return abs(passed - (record.arrival - arrival)) < PACE_TOLERANCE * passed
+def keeps_pace(passed: Any, by_other_clock: Any) -> Any:
+    """Whether about as many seconds have passed by another clock. It takes numbers or arrays."""
+    return abs(passed - by_other_clock) < PACE_TOLERANCE * passed

@@ -35,7 +35,7 @@ class Plan:
 
 
 class Merger(msgspec.Struct, array_like=True):
-    """It exists only while some of an asset's recent records are partial."""
+    """It exists only while some of an asset's recent records are partial, or sent by exception."""
 
     tags: list[Tag]
     is_holding: bool = False  # an absent key means "unchanged", and not "missing"
@@ -66,7 +66,10 @@ class Merger(msgspec.Struct, array_like=True):
         stands_alone = not record.is_partial and (record.is_scored or not (is_holding and is_timed))
         if self.first and (stands_alone or self._has_ended(record, names, time, period)):
             yield self.close(plan)
-        if record.is_partial or record.unchanged or (completes and is_timed):
+        is_in_parts = record.is_partial or record.unchanged or (completes and is_timed)
+        if is_in_parts or (
+            record.has_absent and holding.are_sent_by_exception(self.tags, plan.habits)
+        ):
             self.is_holding |= self.credit > 0 or seen < YOUNG or bool(record.unchanged)
             self.credit = min(self.credit + CREDIT, MAX_CREDIT)
         else:

@@ -87,7 +87,9 @@ class Feed(msgspec.Struct, array_like=True):
             for each in strays:
                 yield from self._take_up(number, each, plan)
         leader = self.lines[self.leader]
-        if number is None and keeps_pace(record, leader.newest, leader.arrival):
+        if number is None and keeps_pace(
+            record.time - leader.newest, record.arrival - leader.arrival
+        ):
             number = self.leader  # its arrival confirms the pause
         if number is None:
             yield from self._set_aside(record, plan, counts)
@@ -271,8 +273,9 @@ class Feed(msgspec.Struct, array_like=True):
         was_glitch = leader.newest - leader.began < GLITCH_PERIODS * rate.period
         if was_glitch and record.time - self.since[0] > TAKE_OVER_PERIODS * rate.period:
             return True
-        waited = record.arrival - self.since[1] > max(TAKE_OVER_SECONDS, SLOW_REACH * rate.period)
-        return waited and keeps_pace(record, *self.since)
+        passed, waited = record.time - self.since[0], record.arrival - self.since[1]
+        has_waited = waited > max(TAKE_OVER_SECONDS, SLOW_REACH * rate.period)
+        return has_waited and bool(keeps_pace(passed, waited))
 
     def _placed(self, number: int, row: Row, plan: Plan) -> Row:
         row.line, row.is_live = number, number == self.leader

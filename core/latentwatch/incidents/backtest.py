@@ -28,10 +28,12 @@ class Backtest:
         self.tracker = tracker
         self.incidents: list[Incident] = []
         self._rows, self._first, self._last = 0, np.inf, -np.inf
+        self._ends = np.zeros(0)  # each asset's latest arrival, by its slot plus one
 
     def advance_clock(self, rows: Aligned) -> Floats:
         """When rows arrive: at their time or a live neighbour's, or else one a second."""
-        seconds = np.where(rows.is_live & rows.advances, rows.seconds, np.nan)
+        is_own = rows.is_live & rows.advances
+        seconds = np.where(is_own, rows.seconds, np.nan)
         arrivals = np.arange(self._rows + 1.0, self._rows + 1 + len(seconds))
         if not np.isnan(seconds).all():
             known = pl.Series(seconds, nan_to_null=True)
@@ -42,11 +44,17 @@ class Backtest:
         if len(arrivals):  # an asset's first time counts as live, even if it is a stray
             usual = arrivals[np.abs(arrivals - np.median(arrivals)) < 4 * FAR]
             self._first, self._last = usual.min(initial=self._first), usual.max(initial=self._last)
+        if (more := rows.slots.max(initial=-1) + 2 - len(self._ends)) > 0:
+            self._ends = np.append(self._ends, np.full(more, -np.inf))
+        self._ends[rows.slots[is_own] + 1] = arrivals[is_own]
         return arrivals
 
     def finish(self) -> tuple[pl.DataFrame, str]:
         """Every entry, and a sentence that sums them up."""
         self.incidents += chain(*self.tracker.end_backfills(np.inf).values())
+        self.incidents += self.tracker.silence.report_gaps(self.tracker.episodes, np.inf)
+        # The file ends where its assets do. A time that one has since stepped back from was wrong.
+        self._last = self._ends[self._ends <= self._last].max(initial=-np.inf)
         self.incidents += self.tracker.open_silent(self._last)
         rows = [
             msgspec.structs.asdict(x)

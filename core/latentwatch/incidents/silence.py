@@ -1,7 +1,8 @@
 """Incidents for assets that stop sending.
 
 Only a *live* asset can fall silent: one whose times keep pace with its arrivals, whatever the
-offset of its clock. A replay of old data is not live, so its end is no silence.
+offset of its clock. A replay of old data is not live, so its end is no silence. A gap in it is
+reported only once the records have gone on from there, since a few may just be stamped ahead.
 """
 
 import math
@@ -11,6 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from latentwatch.batch import Floats, Mask
+from latentwatch.feeds.line import SLOW_REACH, keeps_pace
+from latentwatch.feeds.ordering import GLITCH_PERIODS
 from latentwatch.feeds.types import FAR
 from latentwatch.incidents.episodes import Change, Episodes, SortedScores
 from latentwatch.incidents.types import Episode, Incident, Rules
@@ -19,8 +22,6 @@ from latentwatch.runs import Runs
 from latentwatch.state import History, StateArray
 
 SHORTEST_SILENCE = 60.0  # seconds, unless the rules give one
-PACE_TOLERANCE = 0.3  # of the time between two deliveries
-SLOW_FACTOR = 3  # a slow feed's intervals are this many periods, and its silence as many intervals
 MAX_INTERRUPTIONS = 32
 
 LAST_TIME, LAST_ARRIVAL = StateArray("time"), StateArray("arrived")
@@ -68,9 +69,10 @@ class Silence:
         period = manifest.conditioning.period or math.inf
         by_model = max(gap, SHORTEST_SILENCE) if gap else math.inf
         self.seconds = by_model if given is None else given or math.inf
-        self._slow = max(SLOW_FACTOR * period, (gap or 0) / 2)  # seconds between records
+        self._slow = max(SLOW_REACH * period, (gap or 0) / 2)  # seconds between records
         if manifest.conditioning.counters:  # which are not watched at any slower rate
             self._slow = manifest.conditioning.rate.longest
+        self._glitch = GLITCH_PERIODS * manifest.conditioning.rate.period  # seconds
         self._interruptions, self._is_given = interruptions, given is not None
 
     def track(
@@ -100,12 +102,29 @@ class Silence:
         for place in np.flatnonzero(gaps | (runs.is_first & is_open[runs.run])).tolist():
             row = rows.item(place)
             episode = episodes.get(batch.assets[row], "silent")
-            if episode is None:
-                episode = episodes.begin(batch, row, "silent")
-                episode.started = earlier.item(place)
-                yield row, episodes.write_entry(episode, "opened", episode.started + self.seconds)
-            episode.ended = seconds.item(place)
-            yield episodes.change(batch, row, episode, "closed")
+            if episode and not episode.unconfirmed:
+                episode.ended = seconds.item(place)
+                yield episodes.change(batch, row, episode, "closed")
+                continue
+            later = range(place, runs.lasts[runs.run[place]] + 1)
+            if episode:
+                yield from self._confirm(batch, episodes, episode, later, gaps)
+            if gaps[place]:
+                episode = self._gap(batch, episodes, row, earlier.item(place))
+                waited = batch.aligned.arrivals[row] - arrived[place]  # NaN in a file
+                if keeps_pace(episode.ended - episode.started, waited):
+                    yield from ((row, x) for x in _report(episodes, batch.assets[row], episode))
+                else:
+                    yield from self._confirm(batch, episodes, episode, later[1:], gaps)
+
+    def report_gaps(self, episodes: Episodes, now: float) -> list[Incident]:
+        """The entries of the unconfirmed gaps that no record has come to decide."""
+        return [
+            entry
+            for asset, own in list(episodes.by_asset.items())
+            if (gap := own.get("silent")) and gap.unconfirmed and not self._may_wait(gap, now)
+            for entry in _report(episodes, asset, gap)
+        ]
 
     def overdue(self, history: History, now: float, at_least: float = 0) -> Mask:
         """By slot, whether nothing has arrived for too long."""
@@ -121,17 +140,48 @@ class Silence:
     def open_overdue(self, episodes: Episodes, now: float) -> list[Incident]:
         """Open an incident for each live asset that is overdue."""
         history, known = episodes.history, len(episodes.history)
+        incidents = self.report_gaps(episodes, now)
         if self.seconds == math.inf:
-            return []
+            return incidents
         overdue = history[IS_LIVE][:known] & self.overdue(history, now)
         slots = np.flatnonzero(overdue & ~episodes.by_slot("silent")[:known]).tolist()
-        incidents, assets = [], history.assets if slots else []
+        assets = history.assets if slots else []
         for slot in slots:
             started, arrived = history[LAST_TIME].item(slot), history[LAST_ARRIVAL].item(slot)
             episode = Episode("silent", assets[slot] or None, started, arrived)
             episodes.add(assets[slot], episode)
             incidents.append(episodes.write_entry(episode, "opened", started + self.seconds))
         return incidents
+
+    def _gap(self, batch: SortedScores, episodes: Episodes, row: int, started: float) -> Episode:
+        """An episode for the gap before a row, which holds its entries back."""
+        gap = episodes.begin(batch, row, "silent")
+        gap.started = started
+        opened = episodes.write_entry(gap, "opened", started + self.seconds)
+        _, closed = episodes.change(batch, row, gap, "closed")
+        gap.unconfirmed, gap.entries = [opened, closed], 0
+        return episodes.add(batch.assets[row], gap)
+
+    def _confirm(
+        self, batch: SortedScores, episodes: Episodes, gap: Episode, places: range, gaps: Mask
+    ) -> Iterator[Change]:
+        """Report a gap once its line has gone on. Forget it if the line steps back instead."""
+        for place in places:
+            row = batch.rows.item(place)
+            asset, passed = batch.assets[row], batch.seconds.item(row) - gap.ended
+            if (
+                gaps[place]
+                or passed >= self._glitch
+                or not self._may_wait(gap, batch.arrivals[row])
+            ):
+                yield from ((row, entry) for entry in _report(episodes, asset, gap))
+                return
+            if passed < 0:
+                episodes.remove(asset, gap)
+                return
+
+    def _may_wait(self, gap: Episode, now: float) -> bool:
+        return now - gap.arrived < self.seconds < math.inf
 
     def _advance_live(
         self, runs: Runs, history: History, seconds: Floats, arrivals: Floats, arrived: Floats
@@ -143,10 +193,11 @@ class Silence:
         # record is about as old as that of the delivery before.
         is_first = np.floor(arrivals) != np.floor(arrived)
         before = runs.advance_held(np.c_[arrivals, offsets], is_first, history[DELIVERY])
-        keeps_pace = np.abs(offsets - before[:, 1]) < PACE_TOLERANCE * (arrivals - before[:, 0])
-        keeps_pace &= is_first & (before[:, 0] != 0)
-        clock = runs.advance_held(offsets, keeps_pace, history[CLOCK_OFFSET])
-        on_time = keeps_pace | (np.minimum(np.abs(offsets), np.abs(offsets - clock)) < self.seconds)
+        waited = arrivals - before[:, 0]
+        in_step = keeps_pace(waited, waited - (offsets - before[:, 1]))
+        in_step &= is_first & (before[:, 0] != 0)
+        clock = runs.advance_held(offsets, in_step, history[CLOCK_OFFSET])
+        on_time = in_step | (np.minimum(np.abs(offsets), np.abs(offsets - clock)) < self.seconds)
         # Records with no time of their own are live once they have kept coming for a while.
         lasted = arrivals - began >= self.seconds
         live: Mask = np.where(offsets == 0, lasted, on_time)
@@ -155,8 +206,13 @@ class Silence:
     def _limit(self, usual: Floats, patience: Floats) -> Floats:
         """An asset that always pauses for longer than the rule allows is slow, and not silent."""
         if self._is_given:
-            return np.where(usual > self.seconds, SLOW_FACTOR * usual, self.seconds)
-        return np.maximum(np.maximum(SLOW_FACTOR * usual, patience), self.seconds)
+            return np.where(usual > self.seconds, SLOW_REACH * usual, self.seconds)
+        return np.maximum(np.maximum(SLOW_REACH * usual, patience), self.seconds)
+
+
+def _report(episodes: Episodes, asset: str, gap: Episode) -> list[Incident]:
+    episodes.remove(asset, gap)
+    return gap.unconfirmed
 
 
 def _usual(last: Floats, before_last: Floats) -> Floats:

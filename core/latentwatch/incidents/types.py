@@ -59,6 +59,7 @@ class Episode(msgspec.Struct):
     idle: int = 0  # live records since then, if it is a backfill's
     is_backfill: bool = False  # its records are not on their asset's live line
     withheld_for: float | None = None  # the start of the live incident that held back its alarm
+    unconfirmed: list["Incident"] = []  # the entries of a gap that may be only a wrong time
 
     @property
     def start(self) -> float:
