@@ -10,8 +10,7 @@ import polars as pl
 import pytest
 
 from latentwatch import LatentwatchError, Model
-from latentwatch.batch import Batch
-from latentwatch.feeds.clock_changes import ClockChanges
+from latentwatch.feeds.clock_changes import follow_clock_changes
 from latentwatch.formats.series import read_times
 from latentwatch.formats.timestamps import meanings, to_times
 from latentwatch.simulator import simulate
@@ -38,12 +37,12 @@ def around(change, period, hours=3):
 
 
 def resolved(times, assets=None, arrivals=None, cuts=(), zone=BERLIN, max_assets=10):
-    history, stage, parts = History(), ClockChanges(max_assets), []
-    batch = Batch(np.zeros((len(times), 1)), {"asset": assets or ["a"] * len(times)})
+    history, parts, assets = History(), [], assets or ["a"] * len(times)
     for start, stop in pairwise([0, *cuts, len(times)]):
         own = to_times(times[start:stop], None, zone)
         arrived = None if arrivals is None else np.asarray(arrivals)[start:stop]
-        parts.append(stage.advance(history, batch.slice(start, stop), own, arrived))
+        slots = history.assign_slots(assets[start:stop], max_assets)
+        parts.append(follow_clock_changes(history, slots, own, arrived))
     return np.concatenate(parts).tolist()
 
 

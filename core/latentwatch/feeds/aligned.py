@@ -37,7 +37,7 @@ class Aligned:
     is_echo: Mask  # it has its verdict from another row, and gives no event
     is_replay: Mask  # its line goes over the live one from the start, like a file sent again
     is_filled: Mask  # a backfill is closing the gap before it
-    usual: Floats  # its line's interval, in seconds
+    steps: Ints  # how many of the model's periods it stands for
     patience: Floats  # seconds for which an asset that sends by exception may be quiet; else 0
     held: Held | None = None
     sources: Ints | None = None  # each row's first record. None: the rows are the records
@@ -52,17 +52,13 @@ class Aligned:
         """Each record is a row, and the next of its asset."""
         advances, is_live = np.ones((2, len(batch)), bool)
         is_second, is_echo, is_replay, is_filled = np.zeros((4, len(batch)), bool)
-        usual, patience = np.zeros((2, len(batch)))
+        steps, patience = np.ones(len(batch), np.intp), np.zeros(len(batch))
         flags = advances, is_live, is_second, is_echo, is_replay, is_filled
-        return cls(batch, slots, seconds, arrivals, *flags, usual, patience)
+        return cls(batch, slots, seconds, arrivals, *flags, steps, patience)
 
-    def steps(self, rate: Rate) -> Ints:
-        """How many of the model's periods each row stands for."""
-        periods = np.where(self.usual > rate.longest, self.usual / rate.period, 1)
-        steps: Ints = periods.clip(1, 2**20).round().astype(np.intp)
-        return steps
-
-    def with_rows(self, kept: Ints, made: Sequence[Made], sensors: Sequence[str]) -> "Aligned":
+    def with_rows(
+        self, kept: Ints, made: Sequence[Made], sensors: Sequence[str], rate: Rate
+    ) -> "Aligned":
         """The `kept` records as they are, and the rows that were `made` of all others."""
         causes = np.array([cause for cause, _, _ in made], np.intp)
         order = np.argsort(np.concatenate([kept, causes]), kind="stable")
@@ -70,7 +66,7 @@ class Aligned:
         rows = dict(zip(places[len(kept) :].tolist(), [row for _, _, row in made], strict=True))
         firsts = [row.first for row in rows.values()]
 
-        def column(own: np.ndarray, others: Sequence[float]) -> np.ndarray:
+        def column(own: np.ndarray, others: Sequence[float] | Ints) -> np.ndarray:
             return np.concatenate([own[kept], np.array(others, own.dtype)])[order]
 
         sources = column(np.arange(len(self.batch)), [record.index for record in firsts])
@@ -90,7 +86,7 @@ class Aligned:
             column(self.is_echo, [row.is_echo for row in rows.values()]),
             column(self.is_replay, [row.is_replay for row in rows.values()]),
             column(self.is_filled, [row.is_filled for row in rows.values()]),
-            column(self.usual, [row.usual for row in rows.values()]),
+            column(self.steps, rate.steps(np.array([row.usual for row in rows.values()]))),
             column(self.patience, [row.patience for row in rows.values()]),
             _held(rows, (len(order), len(sensors))),
             sources,

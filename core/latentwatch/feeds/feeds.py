@@ -71,8 +71,7 @@ class Feeds:
         has_feed[list(batch.rejected)] = False
         sent = Aligned.as_sent(batch, slots, seconds, arrivals)
         rows = by_slot(np.flatnonzero(has_feed), slots)
-        is_regular = self._store.are_regular(history, sent, rows, slots, in_parts)
-        self._store.take_note(history, sent, rows[is_regular], slots)
+        is_regular = self._store.take_regular(history, sent, rows, in_parts)
         due = self._due(history, delivery)
         if is_regular.all() and not due:
             return sent
@@ -95,7 +94,8 @@ class Feeds:
         ]
         if delivery.preview:
             made += [(len(batch), x, row) for x in feeds for row in feeds[x].previews(plan)]
-        aligned = sent.with_rows(np.delete(np.arange(len(batch)), others), made, self._sensors)
+        kept = np.delete(np.arange(len(batch)), others)
+        aligned = sent.with_rows(kept, made, self._sensors, plan.rate)
         for slot, feed in feeds.items():
             self._store.save(history, slot, feed, batch, delivery.describe)
         return aligned

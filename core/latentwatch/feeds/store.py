@@ -51,13 +51,23 @@ class FeedStore:
         slots: list[int] = np.flatnonzero((deadlines != 0) & (deadlines <= now)).tolist()
         return slots
 
-    def are_regular(
-        self, history: History, sent: Aligned, rows: Ints, slots: Ints, in_parts: Mask
-    ) -> Mask:
-        """For rows sorted by slot: whether all of their asset's simply follow each other."""
+    def take_regular(self, history: History, sent: Aligned, rows: Ints, in_parts: Mask) -> Mask:
+        """Take note of the regular rows, of those sorted by slot. Returns which they are."""
         if not len(rows):
             return np.zeros(0, bool)
-        runs, rate, seconds = Runs(slots[rows]), self._plan.rate, sent.seconds[rows]
+        runs = Runs(sent.slots[rows])
+        is_regular = self._are_regular(history, sent, rows, runs, in_parts)
+        if is_regular.all():
+            self._take_note(history, sent, rows, runs)
+        elif len(rows := rows[is_regular]):
+            self._take_note(history, sent, rows, Runs(sent.slots[rows]))
+        return is_regular
+
+    def _are_regular(
+        self, history: History, sent: Aligned, rows: Ints, runs: Runs, in_parts: Mask
+    ) -> Mask:
+        """For each row, whether all of its asset's simply follow each other."""
+        rate, seconds = self._plan.rate, sent.seconds[rows]
         kinds, untimed = history[self._kind][runs.slots], np.isnan(seconds)
         follows = untimed
         if not untimed.all():
@@ -77,11 +87,9 @@ class FeedStore:
         by_row: Mask = (are_regular & (kinds != _UNSETTLED))[runs.run]
         return by_row
 
-    def take_note(self, history: History, sent: Aligned, rows: Ints, slots: Ints) -> None:
-        """Leave the state that `Feed.add` would, for regular rows that are sorted by slot."""
-        if not len(rows):
-            return
-        runs, whole = Runs(slots[rows]), history[self._whole]
+    def _take_note(self, history: History, sent: Aligned, rows: Ints, runs: Runs) -> None:
+        """Leave the state that `Feed.add` would."""
+        slots, whole = sent.slots, history[self._whole]
         latest = sent.batch.values[rows[runs.lasts]]
         if not sent.batch.is_complete and len(settings := self._plan.settings):
             values = sent.batch.values[np.ix_(rows, settings)]
@@ -101,11 +109,12 @@ class FeedStore:
         clock[slots[rows[begins]], _BEGAN] = seconds[begins]
         pauses = seconds - runs.advance_last(seconds, clock[:, _ADVANCED])
         pauses[(numbers == 0) | np.isnan(pauses)] = 0
-        sent.usual[rows] = np.minimum(pauses, runs.advance_last(pauses, clock[:, _PAUSE]))
+        usual = np.minimum(pauses, runs.advance_last(pauses, clock[:, _PAUSE]))
+        sent.steps[rows] = self._plan.rate.steps(usual)
         lasts = rows[runs.lasts]
         clock[runs.slots, _LAST_ROW] = sent.seconds[lasts]
         clock[runs.slots, _ARRIVAL] = sent.arrivals[lasts]
-        clock[runs.slots, _USUAL] = sent.usual[lasts]
+        clock[runs.slots, _USUAL] = usual[runs.lasts]
         counts[runs.slots] = numbers[runs.lasts] + 1
         new = np.flatnonzero(runs.lasts[runs.run] - np.arange(len(rows)) < RECENT)
         fingerprints = self.fingerprints(sent, rows[new])

@@ -7,7 +7,7 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from latentwatch.batch import ABSENT, Floats, Scalar, is_absent, is_unchanged
+from latentwatch.batch import ABSENT, Floats, Ints, Scalar, is_absent, is_unchanged
 
 SHORTEST, LONGEST = 0.55, 1.75  # intervals at the model's rate, in periods
 FAR = 5 * 365 * 86_400.0  # seconds. A longer leap is another clock, and never a pause.
@@ -27,6 +27,12 @@ class Rate:
         """`usual` is the range of intervals in training."""
         low, high = usual or (period, period)
         return cls(period, min(SHORTEST * period, low), max(LONGEST * period, high), max_gap)
+
+    def steps(self, usual: Floats) -> Ints:
+        """How many periods a row stands for, by the usual interval of its line."""
+        periods = np.where(usual > self.longest, usual / self.period, 1)
+        steps: Ints = periods.clip(1, 2**20).round().astype(np.intp)
+        return steps
 
 
 class Origin(msgspec.Struct, array_like=True):

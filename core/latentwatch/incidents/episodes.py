@@ -27,16 +27,19 @@ class SortedScores:
 
     scores: Scores
     aligned: Aligned
-    assets: list[str]  # these four are by row of the batch
+    assets: list[str]  # these three are by row of the batch
     seconds: Floats
     arrivals: Floats
-    steps: Ints
     rows: Ints
     runs: Runs
 
     @property
     def is_live(self) -> Mask:
         return self.aligned.is_live
+
+    @property
+    def steps(self) -> Ints:
+        return self.aligned.steps
 
 
 class Episodes:

@@ -60,13 +60,12 @@ class Tracker:
         is_watched = (slots >= 0) & ~np.isnan(scores.score)
         self.counts["unwatched"] += len(scores) - len(scores.rejected) - int(is_watched.sum())
         seconds = np.where(np.isnan(aligned.seconds), arrivals, aligned.seconds)
-        steps = aligned.steps(aligner.rate)
 
         def sort(chosen: Mask) -> SortedScores | None:
             if not len(rows := by_slot(np.flatnonzero(chosen), slots)):
                 return None
             runs = Runs(slots[rows])
-            return SortedScores(scores, aligned, assets, seconds, arrivals, steps, rows, runs)
+            return SortedScores(scores, aligned, assets, seconds, arrivals, rows, runs)
 
         advancing = live = sort(is_watched & aligned.advances)
         if (others := is_watched & ~(aligned.advances & aligned.is_live)).any():

@@ -7,7 +7,7 @@ import numpy as np
 
 from latentwatch.batch import Batch, Floats, Ints, Mask
 from latentwatch.feeds.aligned import Aligned, Held
-from latentwatch.feeds.clock_changes import ClockChanges
+from latentwatch.feeds.clock_changes import CLOCK_CHANGE, follow_clock_changes
 from latentwatch.feeds.feeds import Delivery, Feeds, reject_partial
 from latentwatch.feeds.holding import Habit
 from latentwatch.feeds.merging import Plan
@@ -52,15 +52,15 @@ class Aligner:
         habits = list(map(Habit, still_rows, manifest.scale, spans))
         self._feeds = Feeds(manifest.sensors, Plan(self.rate, len(manifest.sensors), habits))
         self._clock = LineClock(self.rate, prefix)
-        self.feed_state = [*ClockChanges.state, *self._feeds.state]  # for any model of its sensors
+        self.feed_state = [CLOCK_CHANGE, *self._feeds.state]  # for any model of its sensors
         self.state = [*self.feed_state, *self._clock.state]
 
     def align(
         self, batch: Batch, times: Times, history: History, delivery: Delivery
     ) -> tuple[Aligned, list[Group]]:
         """The rows, and the groups in which they are scored."""
-        seconds = ClockChanges(self.max_assets).advance(history, batch, times, delivery.arrivals)
         slots = history.assign_slots(batch.assets(), self.max_assets)
+        seconds = follow_clock_changes(history, slots, times, delivery.arrivals)
         nameless = history.slot("") if self._is_fleet else -1  # it could be any of the fleet
         aligned = self._feeds.advance(history, batch, seconds, slots, slots == nameless, delivery)
         if not self._has_history:
@@ -110,7 +110,7 @@ class Aligner:
             aligned.arrivals[rows],
             aligned.advances[rows],
         )
-        by_arrival, steps = np.isnan(seconds), aligned.steps(self.rate)[rows]
+        by_arrival, steps = np.isnan(seconds), aligned.steps[rows]
         runs = Runs(lines, None if moves.all() else moves)
         seconds = np.where(by_arrival, arrivals, seconds)
         timeline = self._clock.advance(history, runs, seconds, steps, by_arrival)

@@ -97,8 +97,8 @@ class LongTable:
         names = readings["_tag"].unique()
         found = spellings(columns, names)
         known = [name for sensor in columns.sensors for name in found[sensor]]
-        with_numbers = readings.filter(pl.col("_value").is_not_nan())["_tag"].unique().to_list()
-        used = readings.filter(pl.col("_tag").is_in(known or with_numbers))
+        tags = known or readings.filter(pl.col("_value").is_not_nan())["_tag"].unique().to_list()
+        used = readings.filter(pl.col("_tag").is_in(tags))
         notices.add("readings of tags that are no sensors", len(readings) - len(used))
         used = used.sort("_at", maintain_order=True)
         distinct = used.unique([*self.keys, "_at", "_tag"], keep="last", maintain_order=True)
