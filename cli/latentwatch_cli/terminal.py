@@ -25,8 +25,9 @@ class _WarningHandler(logging.Handler):
 
 
 def printable(value: object) -> str:
-    text = str(value)
-    return text if text.isprintable() else repr(text)
+    """With no control codes, and nothing that the output's encoding lacks."""
+    text = "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(value))
+    return text.encode(out.encoding, "backslashreplace").decode(out.encoding)
 
 
 @contextmanager

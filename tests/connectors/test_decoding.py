@@ -160,6 +160,7 @@ def test_node_files_as_people_and_spreadsheets_write_them(text, encoding, tmp_pa
     ("text", "cause"),
     [
         ("node,sensor\ni=1,flow", "no such heading"),
+        ("PK\3\4\24\0\0\0\10\0\0\0", "save it as CSV"),
         ("node,asset,sensor", "lists no node"),
         (
             "node,asset,sensor\ni=1,p,flow\nPump1.Temp,p,temp",

@@ -5,6 +5,7 @@ import gc
 import re
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -144,14 +145,10 @@ def _renames(texts: list[str]) -> dict[str, str]:
     return dict(pairs)
 
 
-def _escaped(text: str) -> str:
-    """With no control codes, and nothing that the output's encoding lacks."""
-    text = "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
-    return text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
-
-
 def _show(line: str) -> None:
-    print(_escaped(line), flush=True)
+    from latentwatch_cli.terminal import printable
+
+    print(printable(line), flush=True)
 
 
 def _list_topics(address: "Address", selection: "Selection", seconds: float) -> None:
@@ -168,12 +165,15 @@ def _list_topics(address: "Address", selection: "Selection", seconds: float) -> 
 
 
 def _list_nodes(address: "Address", folder: Path) -> None:
-    from latentwatch.connectors.opcua.listing import Variable, list_nodes
+    import polars as pl
 
-    def cell(text: str) -> str:
-        """A spreadsheet would run text that starts like a formula."""
-        return _escaped(re.sub(r"^(?=[=@]|[+-](?![\d.e+-]+$))", "'", text))
+    from latentwatch.connectors.opcua.listing import Variable, list_nodes
+    from latentwatch.tables.writer import escape_formulas
+    from latentwatch_cli.terminal import printable
+
+    def write(cells: Sequence[str]) -> None:
+        writer.writerow(map(printable, escape_formulas(pl.Series(list(cells)))))
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(Variable._fields)
-    list_nodes(address, folder, lambda variable: writer.writerow(map(cell, variable)))
+    write(Variable._fields)
+    list_nodes(address, folder, write)

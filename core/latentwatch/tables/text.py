@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import partial
 from typing import IO
 
-import charset_normalizer
 import polars as pl
 from pydantic_core import from_json
 
@@ -18,19 +17,10 @@ from latentwatch.formats.records import layout_of
 from latentwatch.formats.series import as_numbers
 from latentwatch.limits import check_table_size, check_width
 from latentwatch.tables.csv_layout import CsvLayout, find_layout, widest_row
+from latentwatch.tables.encoding import HEAD, decoded
 from latentwatch.tables.notices import Notices
 
-HEAD = 2**18  # bytes in which the encoding and the layout are looked for
 PIECE = 2**24  # characters
-
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252", "latin_1"]
-
-
-class _Unclosing(io.TextIOWrapper):
-    """Leaves its source open, because the source may be read a second time."""
-
-    def close(self) -> None:
-        pass
 
 
 def read_text(
@@ -40,7 +30,8 @@ def read_text(
 
     A request's body is always delimited text, and its size is checked before it is parsed.
     """
-    text = _decoded(source)
+    if (text := decoded(source)) is None:
+        raise LatentwatchError("it is not text; give CSV, xlsx, Parquet or JSON Lines")
     head = text.read(HEAD) + text.readline(PIECE)
     text.seek(0)
     if not is_body and re.match(r"\s*\[\s*\{", head):
@@ -74,19 +65,6 @@ def read_text(
                 if piece.count(layout.separator) > rows * len(layout.names):
                     check_width(widest_row(piece), len(columns.sensors))
             yield _table(piece, layout, numeric, names, notices)
-
-
-def _decoded(source: IO[bytes]) -> IO[str]:
-    head = source.read(HEAD)
-    source.seek(0)
-    is_whole = b"\0" in head or len(head) < HEAD  # UTF-16 has zeros, and HEAD is even
-    whole_characters = head if is_whole else head[: max(map(head.rfind, b"\r\n")) + 1] or head
-    found = charset_normalizer.from_bytes(
-        whole_characters, threshold=1, cp_isolation=_ENCODINGS
-    ).best()
-    if found is None or "\0" in str(found):
-        raise LatentwatchError("it is not text; give CSV, xlsx, Parquet or JSON Lines")
-    return _Unclosing(source, found.encoding.replace("utf_8", "utf_8_sig"), "replace")
 
 
 def _pieces(text: IO[str]) -> Iterator[str]:

@@ -28,7 +28,7 @@ class TableWriter(ExitStack):
     def add(self, table: pl.DataFrame) -> None:
         if self._is_csv:
             with self._draft.open("ab") as file:
-                _escape_formulas(table).write_csv(file, include_header=not file.tell())
+                _escape_table(table).write_csv(file, include_header=not file.tell())
         else:
             self._parts.append(Path(self._folder, f"{len(self._parts)}.arrow"))
             table.write_ipc(self._parts[-1])
@@ -49,17 +49,17 @@ def write_file(table: pl.DataFrame, path: Path) -> None:
         writer.add(table)
 
 
-def _escape_formulas(table: pl.DataFrame) -> pl.DataFrame:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+def _escape_table(table: pl.DataFrame) -> pl.DataFrame:
     text = [column.cast(pl.String) for column in table if column.dtype in _TEXT_TYPES]
-    table = table.with_columns(map(_escape_text, text))
-    names = _escape_text(pl.Series(table.columns))
+    table = table.with_columns(map(escape_formulas, text))
+    names = escape_formulas(pl.Series(table.columns))
     return table.rename(dict(zip(table.columns, names, strict=True)))
 
 
 _TEXT_TYPES = (pl.String, pl.Categorical, pl.Enum)
 
 
-def _escape_text(text: pl.Series) -> pl.Series:
+def escape_formulas(text: pl.Series) -> pl.Series:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     is_number = text.cast(pl.Float64, strict=False).is_not_null()
     return text.zip_with(is_number, text.str.replace(_FORMULA, "'$1"))

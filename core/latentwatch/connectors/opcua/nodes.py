@@ -1,6 +1,5 @@
 """Read the mapping from OPC UA nodes to assets and sensors: a CSV file, perhaps from Excel."""
 
-import codecs
 import csv
 import io
 from pathlib import Path
@@ -10,6 +9,7 @@ from asyncua import ua
 
 from latentwatch.errors import LatentwatchError
 from latentwatch.formats.names import fold
+from latentwatch.tables.encoding import decoded
 
 COLUMNS = ("node", "asset", "sensor")
 
@@ -33,14 +33,9 @@ def read_nodes(path: Path) -> list[Tag]:
 
 
 def _text(content: bytes) -> str:
-    if content.startswith(b"PK\3\4"):
-        raise ValueError("it is a workbook, so save it as CSV")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")
+    if (text := decoded(io.BytesIO(content))) is None:
+        raise ValueError("it is not text; if it is a workbook, save it as CSV")
+    return text.read()
 
 
 def _tags(text: str) -> list[Tag]:
