@@ -23,8 +23,18 @@ class OneUser:
         return User(UserRole.User) if (username, password) == ("anna", self._password) else None
 
 
+class OneCertificate:
+    def __init__(self, path):
+        self._path = path
+
+    def get_user(self, iserver, username=None, password=None, certificate=None):
+        is_known = self._path.exists() and certificate == self._path.read_bytes()
+        return User(UserRole.User) if is_known else None
+
+
 async def serve(options):
-    server = Server(user_manager=OneUser(options.password) if options.password else None)
+    users = OneUser(options.password) if options.password else None
+    server = Server(user_manager=OneCertificate(options.user) if options.user else users)
     await server.init()
     server.set_endpoint(f"opc.tcp://127.0.0.1:{options.port}")
     server.set_security_policy([ua.SecurityPolicyType.NoSecurity])
@@ -34,6 +44,8 @@ async def serve(options):
         await server.load_private_key(files[0])
         await server.load_certificate(files[1])
         server.set_security_policy([ua.SecurityPolicyType.Basic256Sha256_SignAndEncrypt])
+    if options.user:
+        server.set_identity_tokens([ua.X509IdentityToken])
     index = await server.register_namespace("urn:plant")
 
     async def write(name, value, seconds, status="Good"):
@@ -64,4 +76,5 @@ if __name__ == "__main__":
     parser.add_argument("--pumps", type=int, default=3)
     parser.add_argument("--secure", type=Path, help="encrypt, with a certificate in this folder")
     parser.add_argument("--password", help="of the user anna")
+    parser.add_argument("--user", type=Path, help="the only login: this certificate, in DER")
     asyncio.run(serve(parser.parse_args()))

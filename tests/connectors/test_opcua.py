@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shutil
 import signal
 import ssl
 import time
@@ -165,3 +166,20 @@ def test_encryption_and_a_password(recorder, tmp_path):
             tool.start()
             wait_for(lambda: recorder.values("flow") == [1, 2])
             assert "open-sesame" not in tool.log
+
+
+def test_login_by_certificate(recorder, tmp_path):
+    user = tmp_path / "user.der"
+    with OpcUaServer("--secure", tmp_path, "--user", user) as server:
+        options = *mapping(tmp_path), "--trust", tmp_path / "server.der", "--heartbeat", 0
+        url = server.says("ready").url
+        refused = run("connect", url, *options, "--url", recorder.url, "--data-dir", tmp_path)
+        assert refused.returncode == 2
+        own = re.search(r"trust the connector's certificate, (\S+)", refused.stderr)[1]
+        shutil.copy(own, user)
+        with Connector(url, recorder, tmp_path, *options) as tool:
+            tool.says("security: SignAndEncrypt")
+            tool.stop(signal.SIGKILL)
+            server.write(("pump-1.flow", 1, time.time()), ("pump-1.flow", 2, time.time() + 0.01))
+            tool.start()
+            wait_for(lambda: recorder.values("flow") == [1, 2])
