@@ -1,5 +1,6 @@
 """Partial, repeated and late records on the stream."""
 
+import json
 import signal
 
 import numpy as np
@@ -113,6 +114,18 @@ def test_a_reset_makes_a_dead_letter_of_a_stray_that_waits(redis, name):
         service.client.reset_asset("pump-1")
         assert "far from" in service.problem("dead_letters")
         assert (service.status()["dead_letters"], service.status()["late"]) == (1, 1)
+
+
+def test_a_model_of_other_sensors_makes_a_dead_letter_of_a_stray_that_waits(redis, name, tmp_path):
+    (other := tmp_path / "other.onnx").write_bytes(variant(sensors=tuple("abcdef")))
+    with Service(redis, name=name) as service:
+        service.client.send([*readings(PLANT[:3]), readings(PLANT[-1])[0]])
+        service.drained()
+        service.stop()
+    with Service(redis, "--replace-sensors", name=name, model=other) as service:
+        assert "far from" in service.problem("dead_letters")
+        [letter] = service.client.dead_letters()
+        assert json.loads(letter["original"])["speed"] == PLANT["speed"][-1]
 
 
 def test_records_that_keep_coming_out_of_order_are_a_problem(redis, name):
