@@ -372,7 +372,7 @@ def test_a_deadband_that_is_wider_than_a_sensor_moves_is_no_fault():
 
 
 def jumbled(seed):
-    """Two assets, each with stretches that are delivered in one or two ways."""
+    """Two assets, each with stretches that are delivered in one or two ways, and wrong times."""
     random, feeds = np.random.default_rng(seed), []
     plant = in_seconds(with_extras(simulate(240, pumps=2, seed=seed)))
     plant = plant.with_columns(pl.col("vibration") + 2 * (ROW % 150 > 100))
@@ -389,7 +389,12 @@ def jumbled(seed):
                 arrival=np.cumsum(random.choice([0.01, 3], len(feed), p=[0.97, 0.03]))
             )
         )
-    return pl.concat(feeds).sort("arrival", maintain_order=True).with_columns(id=ROW)
+    records = pl.concat(feeds).sort("arrival", maintain_order=True)
+    pauses, leaps = (np.cumsum(random.random(len(records)) < x) for x in (0.01, 0.003))
+    wrong = random.choice([0, 3600, -3600, 25], len(records), p=[0.97, 0.01, 0.01, 0.01])
+    return records.with_columns(
+        pl.col("arrival") + 70 * pauses, pl.col("time") + 200 * leaps + wrong, id=ROW
+    )
 
 
 def verdicts(model, records, cuts):

@@ -146,25 +146,21 @@ class Merger(msgspec.Struct, array_like=True):
 
     def deadline(self, plan: Plan) -> float:
         """When the open row is scored unfinished. NaN in a file, whose end decides."""
-        return self.arrival + self._wait(self.period(plan))
+        wait = min(max(USUAL_WAIT, 3 * self.spread), self.period(plan) * QUIET)
+        return self.arrival + max(wait, MIN_WAIT)
 
     def lacks_readings(self, plan: Plan) -> bool:
         """Whether the open row, as it stands, holds too little for a score."""
         known = sum(tag.reports > 0 for tag in self.tags) if self.is_holding else len(self.cells)
         return known < readings_needed(plan.width)
 
-    def _wait(self, period: float) -> float:
-        return max(min(max(USUAL_WAIT, 3 * self.spread), period * QUIET), MIN_WAIT)
-
     def _has_ended(self, record: Record, names: Iterable[int], time: float, period: float) -> bool:
         """Whether a record is too late for the open row."""
         later = time - self.start
         if later > 0.999 * period or time - self.newest > QUIET * period:
             return True
-        if (later >= period / 2 or math.isnan(record.time)) and not self.named.isdisjoint(names):
-            return True
-        waited = record.arrival - self.arrival
-        return waited > MIN_WAIT and waited > self._wait(period)
+        may_be_next = later >= period / 2 or math.isnan(record.time)
+        return may_be_next and not self.named.isdisjoint(names)
 
     def _note_quiet(self, seconds: float, plan: Plan) -> None:
         """An outage teaches nothing, and nor does a feed that polls all its tags."""

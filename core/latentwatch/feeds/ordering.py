@@ -14,7 +14,7 @@ import msgspec
 from latentwatch.batch import readings_needed
 from latentwatch.feeds.holding import Tag
 from latentwatch.feeds.line import SLOW_REACH, Line, keeps_pace
-from latentwatch.feeds.merging import Merger, Plan
+from latentwatch.feeds.merging import MIN_WAIT, Merger, Plan
 from latentwatch.feeds.types import FAR, Rate, Record, Row
 
 RECENT = 16  # records, among which a repeat is recognised
@@ -61,8 +61,8 @@ class Feed(msgspec.Struct, array_like=True):
         self, record: Record, fingerprint: int, plan: Plan, counts: Counter[str]
     ) -> Iterator[Row]:
         """The rows that a record gives or ends, in order."""
-        if self.strays:
-            yield from self._give_up_strays(record.arrival, counts)
+        if self._may_be_overdue(record.arrival):  # with or without a tick before it
+            yield from self.close(record.arrival, plan, counts)
         if math.isnan(record.time):
             yield from self._append(self.leader, record, plan)
             return
@@ -98,10 +98,11 @@ class Feed(msgspec.Struct, array_like=True):
 
     def close(self, now: float, plan: Plan, counts: Counter[str]) -> Iterator[Row]:
         """End the rows and strays whose wait is over. Infinity ends all."""
-        for number, line in enumerate(self.lines):
-            if line.merger and line.merger.first and not line.merger.deadline(plan) >= now:
-                yield self._placed(number, line.merger.close(plan), plan)
-        yield from self._give_up_strays(now, counts)
+        mergers = [(x.merger, at) for at, x in enumerate(self.lines) if x.merger and x.merger.first]
+        for merger, number in sorted(mergers, key=lambda x: x[0].deadline(plan)):
+            if not merger.deadline(plan) >= now:
+                yield self._placed(number, merger.close(plan), plan)
+        yield from (x.give_up(counts) for x in self.strays if x.is_waiting and x.deadline <= now)
 
     def previews(self, plan: Plan) -> Iterator[Row]:
         """A verdict for now, for the records of this batch that still wait."""
@@ -127,8 +128,12 @@ class Feed(msgspec.Struct, array_like=True):
                 yield merger.first, merger.records == 1 and merger.lacks_readings(plan)
         yield from ((x.record, x.is_waiting) for x in self.strays if x.record.index >= 0)
 
-    def _give_up_strays(self, now: float, counts: Counter[str]) -> list[Row]:
-        return [x.give_up(counts) for x in self.strays if x.is_waiting and x.deadline <= now]
+    def _may_be_overdue(self, now: float) -> bool:
+        """A quick test, for each record. It is never true in a file."""
+        for line in self.lines:
+            if line.merger and now - line.merger.arrival > MIN_WAIT:
+                return True
+        return bool(self.strays) and not math.isnan(now)
 
     def _line_for(self, record: Record, plan: Plan) -> int | None:
         time, leader, other = record.time, self.lines[self.leader], 1 - self.leader

@@ -150,8 +150,8 @@ class FeedStore:
             if line.merger:
                 line.merger.members = []
         line, kind = feed.lines[0], _UNSETTLED
-        history[self._deadline][slot] = feed.deadline(self._plan)
-        if not (feed.leader or feed.current or line.merger or line.trial):
+        history[self._deadline][slot] = deadline = feed.deadline(self._plan)
+        if not (feed.leader or feed.current or line.merger or line.trial or 0 < deadline < np.inf):
             kind = _SETTLED if feed.strays or len(feed.lines) > 1 else _PLAIN
             history[self._count][slot], history[self._recent][slot] = feed.count, feed.recent
             history[self._clock][slot] = msgspec.structs.astuple(line)[: len(_CLOCK)]
