@@ -13,6 +13,7 @@ MIN_RETURNS = 5  # with a small change after a gap, to know that a tag is sent b
 LOST_SHARE = 0.2  # a tag that misses fewer rows is sent for each, and some messages are lost
 EVEN_SHARE = 0.8  # of its longest interval, that a polled tag's mean one reaches
 MOVES, SLOW_MOVES = 3, 6  # usual changes by which a tag may move in a row; or between slow polls
+SLOW_ROWS = 10  # between the polls of a tag whose changes take long to learn
 MOVE_MEMORY = 20  # changes
 MAX_DEADBAND = 0.02  # of a value or its range
 HELD_SPREADS = 4.5  # a healthy sensor lies no further than this from its held value
@@ -51,6 +52,10 @@ class Tag(msgspec.Struct, array_like=True, gc=False):
         """Whether it is sent for each row, but for messages that are lost."""
         return self.missed <= LOST_SHARE * self.reports
 
+    @property
+    def _is_uneven(self) -> bool:
+        return self.missed < EVEN_SHARE * self.longest_unsent * (self.reports - 1)
+
     def report(self, value: float) -> None:
         is_refresh = value == self.value and self.unsent > 0 and not self.is_polled
         self.fresh = 0 if is_refresh else self.fresh + 1
@@ -82,7 +87,9 @@ class Tag(msgspec.Struct, array_like=True, gc=False):
             reach = MOVES * self.usual_change * max(self.unsent, 1)
         elif self._has_deadband(habit):
             reach = self.smallest_change
-        else:  # it is polled more slowly than the others. Its first changes may all have been small
+        elif self._is_uneven or self.longest_unsent < SLOW_ROWS:
+            reach = SLOW_MOVES * self.usual_change
+        else:  # it is polled far more slowly than the others, and its first changes may be small
             moved = self.changes * self.usual_change + MIN_CHANGES * habit.spread
             reach = SLOW_MOVES * moved / (self.changes + MIN_CHANGES)
         return min(reach, HELD_SPREADS * habit.spread)
@@ -94,9 +101,8 @@ class Tag(msgspec.Struct, array_like=True, gc=False):
 
     def _has_deadband(self, habit: Habit) -> bool:
         """Whether it comes at uneven intervals, and always with about the same small change."""
-        is_uneven = self.missed < EVEN_SHARE * self.longest_unsent * (self.reports - 1)
         is_small = self.smallest_change <= habit.widest_deadband(self.value)
-        return is_uneven and is_small and self.usual_change < MOVES * self.smallest_change
+        return self._is_uneven and is_small and self.usual_change < MOVES * self.smallest_change
 
 
 def update(tags: Sequence[Tag], cells: Mapping[int, float], on_time: Container[int]) -> None:
