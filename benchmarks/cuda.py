@@ -28,11 +28,9 @@ def main():
             path = workload.trained(options.models or Path(scratch), sensors)
             cpu, other = Model.load(path, "cpu"), Model.load(path, options.device)
         bound = BoundSession(other.runtime.session, options.device, other.graph.centre)
-        plain = [
-            lambda names, x, m=m: m.runtime.session.run(names, {"values": x}) for m in (cpu, other)
-        ]
+        plain = [model.runtime.session.run for model in (cpu, other)]
         for rows in (1, *bound.sizes):
-            values = workload.plant(rows, sensors).to_numpy(order="c")
+            values = {"values": workload.plant(rows, sensors).to_numpy(order="c")}
             np.testing.assert_allclose(bound.run(OUTPUTS, values), plain[0](OUTPUTS, values), 1e-4)
             times = [rates.best_of(partial(run, OUTPUTS, values), 5) for run in (*plain, bound.run)]
             cells = (f"{rows / x:,.0f}/s, {1000 * x:.3f} ms" for x in times)

@@ -2,9 +2,13 @@
 `judge(table)` gives each row's score and whether it is flagged. Training never sees a label.
 """
 
+from collections import defaultdict
+from itertools import product
+
 import numpy as np
 import polars as pl
 
+from benchmarks.measures import average_precision, tolerance, vus_pr
 from latentwatch_training.search.roc import auc
 
 RATE = 0.01
@@ -29,13 +33,6 @@ def judged(data, suite, fit):
     for _, training, runs in cases(data, suite):
         table, labels = runs["test"]
         yield *fit(training)(table), labels
-
-
-def average_precision(scores, labels):
-    ranked = np.sort(scores)
-    at_least = len(scores) - np.searchsorted(ranked, scores[labels])
-    hits = labels.sum() - np.searchsorted(np.sort(scores[labels]), scores[labels])
-    return np.mean(hits / at_least)
 
 
 def tep(data, fit, damage=lambda table: table):
@@ -72,9 +69,60 @@ def skab(data, fit):
 
 def servers(data, fit):
     results = [
-        average_precision(scores, labels) for scores, _, labels in judged(data, "servers", fit)
+        (average_precision(scores, labels), flags[~labels].mean())
+        for scores, flags, labels in judged(data, "servers", fit)
     ]
-    return {"servers: average precision": np.mean(results)}
+    precisions, false_alarms = zip(*results, strict=True)
+    return {
+        "servers: average precision": np.mean(precisions),
+        "servers: median false alarms": np.median(false_alarms),
+    }
+
+
+def telemetry(data, fit):
+    results = []
+    for _, training, runs in cases(data, "telemetry"):
+        table, labels = runs["test"]
+        window = tolerance(table.drop("time").to_numpy()[:, 0].astype(float))
+        results.append(vus_pr(fit(training)(table)[0], labels, window))
+    return {"telemetry: VUS-PR": np.mean(results)}
+
+
+def injected(data, fit):
+    detected, after_spikes = [], []
+    for _, training, runs in cases(data, "injected"):
+        judge, by_kind = fit(training), defaultdict(list)
+        normal_scores, normal_flags = judge(runs.pop("normal")[0])
+        limit = np.quantile(normal_scores, 0.99)
+        for name, (table, labels) in runs.items():
+            scores, flags = judge(table)
+            by_kind[name.partition("-")[0]].append(np.mean(scores[labels] > limit))
+            if name.startswith("spike"):
+                extra = flags & ~normal_flags
+                after_spikes += [extra[at + 1 : at + 30].sum() for at in np.flatnonzero(labels)]
+        detected.append(np.mean([np.mean(shares) for shares in by_kind.values()]))
+    return {
+        "injected: detected": np.mean(detected),
+        "injected: most rows flagged after a spike": max(after_spikes),
+    }
+
+
+def rounded(table):
+    """To three significant digits, but for the sensors that this would leave constant."""
+    coarse = table.select(pl.exclude("time").cast(pl.Float64).round_sig_figs(3))
+    return table.with_columns(column for column in coarse if column.n_unique() > 1)
+
+
+def precision(data, fit):
+    figures = {}
+    for suite in ("tep", "skab", "servers", "tabular", "telemetry", "injected"):
+        rates = []
+        for _, training, runs in cases(data, suite):
+            (table, labels), judge = runs.get("normal") or runs["test"], fit(training)
+            rates.append([judge(x)[1][~labels].mean() for x in (table, rounded(table))])
+        fine, coarse = np.mean(rates, axis=0)
+        figures |= {f"{suite}: mean false alarms": fine, f"{suite}: the same, rounded": coarse}
+    return figures
 
 
 def tabular(data, fit):
@@ -158,3 +206,28 @@ def dirty_history(data, train):
     model = train(dirty, false_alarm_rate=RATE)
     figures = tep(data, lambda _: lambda table: ((s := model.score(table)).score, s.is_anomaly))
     return {f"{name}, dirty history": value for name, value in figures.items()}
+
+
+def gross_faults(_, train):
+    """Simulated: a small shift in one sensor, after a history with and without 2% of far rows."""
+    random, figures, rows = np.random.default_rng(0), defaultdict(list), np.arange(4000)
+    for sensors, noise, is_timed in product((6, 20, 50), (0.1, 0.5), (False, True)):
+        mixing = random.normal(size=(3, sensors)) / np.sqrt(3)
+        history, later = (
+            random.uniform(-1.7, 1.7, (len(rows), 3)) @ mixing
+            + random.normal(0, noise, (len(rows), sensors))
+            for _ in range(2)
+        )
+        dirty, far = history.copy(), random.choice(rows, len(rows) // 50, replace=False)
+        offsets = random.uniform(6, 12, len(far)) * random.choice([-1, 1], len(far))
+        faulty = random.integers(sensors, size=len(far))
+        dirty[far, faulty] += offsets * history.std(axis=0)[faulty]
+        is_shifted = rows % 200 >= 100
+        shifted = random.integers(sensors, size=len(rows))[rows // 100]
+        later[rows, shifted] += is_shifted * noise * (4 if is_timed else 8)
+        times = {"time": 1.7e9 + rows} if is_timed else {}
+        for name, values in (("a clean history", history), ("one with gross faults", dirty)):
+            model = train(pl.DataFrame(values).with_columns(**times), bottleneck=3)
+            flags = model.score(pl.DataFrame(later).with_columns(**times)).is_anomaly
+            figures[f"small shift: detected after {name}"].append(flags[is_shifted].mean())
+    return {name: np.mean(shares) for name, shares in figures.items()}

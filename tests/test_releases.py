@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -21,6 +22,9 @@ def test_the_model_scores_as_it_did_and_the_service_goes_on_from_the_snapshot(re
     records = pl.read_parquet(release / "records.parquet")
     scores = Model.load(release / "pumps.onnx", "cpu").score(records)
     assert scores.score == pytest.approx(records["score"].to_numpy(), 1e-4)
+    gaps = pl.read_parquet(release / "gaps.parquet")
+    scores = Model.load(release / "pumps.onnx", "cpu").score(gaps)
+    assert scores.score == pytest.approx(gaps["score"].to_numpy(), 1e-4, nan_ok=True)
 
     with RedisServer() as redis:
         redis.kill()
@@ -40,6 +44,15 @@ def test_the_model_scores_as_it_did_and_the_service_goes_on_from_the_snapshot(re
             assert [letter["original"] for letter in service.client.dead_letters()] == ["junk"]
 
 
+def with_gaps(records):
+    """A tenth of the readings are missing."""
+    random, sensors = np.random.default_rng(0), records.drop("id", "time", "asset").columns
+    return records.with_columns(
+        pl.when(random.random(len(records)) < 0.1).then(np.nan).otherwise(name).alias(name)
+        for name in sensors
+    )
+
+
 def write(release):
     """A service that stopped in the middle of an incident, with blocks and JSON still unscored."""
     release.mkdir(parents=True)
@@ -49,6 +62,10 @@ def write(release):
     ).with_row_index("id")
     records.with_columns(score=Model.load(PUMPS, "cpu").score(records).score).write_parquet(
         release / "records.parquet"
+    )
+    gaps = with_gaps(records)
+    gaps.with_columns(score=Model.load(PUMPS, "cpu").score(gaps).score).write_parquet(
+        release / "gaps.parquet"
     )
     with RedisServer(binary=fetch_server("redis-server", "7.0.*")) as redis:  # the oldest format
         with Service(redis) as service:

@@ -14,6 +14,7 @@ from latentwatch.columns import Columns
 from latentwatch.errors import listing
 
 Floats = NDArray[np.float64]
+Singles = NDArray[np.float32]
 Ints = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 Scalar = str | int | float | bool | None

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from latentwatch.batch import Batch, Floats, Ints
+from latentwatch.errors import listing
 from latentwatch.feeds.aligned import Aligned
 from latentwatch.feeds.feeds import Delivery
 from latentwatch.formats import frame
@@ -78,7 +79,7 @@ def score_files(
     backtest: Backtest | None,
     observers: Sequence[Observer],
 ) -> Summary:
-    summary, counts, columns = Summary(), Counter[str](), model.manifest
+    summary, counts, rounded, columns = Summary(), Counter[str](), Counter[str](), model.manifest
     pipeline = Pipeline(model, threshold, None)
     if backtest:
         pipeline.tracker, pipeline.arrivals_of = backtest.tracker, backtest.advance_clock
@@ -86,6 +87,7 @@ def score_files(
     def run(batch: Batch, seconds: Floats, delivery: Delivery) -> Verdicts:
         verdicts = pipeline.run(batch, Times(seconds), delivery)
         counts.update(verdicts.rows.counts)
+        rounded.update(verdicts.rounded)
         if backtest:
             backtest.incidents += verdicts.incidents
         return verdicts
@@ -134,6 +136,11 @@ def score_files(
         log.warning(f"{counts['repeats']:,} rows repeat a recent one, and count only once.")
     if counts["late"]:
         log.warning(f"{counts['late']:,} rows are out of time order, and were judged on their own.")
+    if rounded:
+        log.warning(
+            "These have fewer digits than in training, so small faults in them may pass: %s.",
+            listing(list(rounded)),
+        )
     return summary
 
 

@@ -1,5 +1,6 @@
 """The stages that a decoded record goes through, in a file as on the stream."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -20,6 +21,7 @@ class Verdicts(NamedTuple):
     rows: Aligned
     scores: Scores  # of those rows
     incidents: list[Incident]
+    rounded: Counter[str]  # readings with fewer digits than in training, by sensor
 
 
 @dataclass
@@ -36,7 +38,8 @@ class Pipeline:
         prepared = model.preprocessor.prepare(groups)
         scores = model.scorer.score(rows.batch, prepared, self.threshold)
         attribution = scores.attribution
+        rounded = sum((Counter(x.rounded) for x in prepared if x.rounded), Counter[str]())
         if self.tracker is None:
-            return Verdicts(rows, scores, [])
+            return Verdicts(rows, scores, [], rounded)
         incidents = self.tracker.update(scores, attribution, rows, self.arrivals_of(rows))
-        return Verdicts(rows, scores, incidents)
+        return Verdicts(rows, scores, incidents, rounded)

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latentwatch.batch import Floats, Ints, Mask
+from latentwatch.batch import Floats, Ints, Mask, Singles
+
+TINY = 1e-20  # less counts as zero, since subnormal numbers are slow
+_BLOCK = 8  # rows
 
 
 def by_slot(rows: Ints, slots: Ints) -> Ints:
@@ -69,13 +72,14 @@ class Runs:
         column = (-1,) + (1,) * (restarts.ndim - 1)  # each column of a matrix counts on its own
         rows = np.arange(len(restarts)).reshape(column)
         if self.moves is not None:
-            restarts, steps = restarts & self.moves, self.moves * (1 if steps is None else steps)
+            moves = self.moves.reshape(column)
+            restarts, steps = restarts & moves, moves * (1 if steps is None else steps)
         restart = np.maximum.accumulate(np.where(restarts, rows, -1))
         first = self.firsts[self.run].reshape(column)
         has_restarted = restart >= first
         if steps is not None:
-            rows = np.cumsum(steps) - steps
-            restart, first = rows[restart], rows[first]
+            rows = np.cumsum(steps, axis=0) - steps
+            restart, first = (np.take_along_axis(rows, x, 0) for x in (restart, first))
         ages: Ints = np.where(
             has_restarted, rows - restart, rows - first + counts[self.slots][self.run]
         )
@@ -110,3 +114,59 @@ class Runs:
         before += (sums[self.slots] - before[self.firsts])[self.run]
         sums[self.slots] = before[self.lasts] + values[self.lasts]
         return before
+
+    def advance_average(
+        self, values: Singles, weights: Floats, averages: Singles
+    ) -> tuple[Singles, Singles]:
+        """Return the moving average before each row and with it, and update `averages`.
+
+        A row moves the average toward itself by its weight, so a weight of 1 starts afresh.
+        """
+        weights = weights.astype(np.float32)
+        earlier = averages.take(self.slots, axis=0)
+        if len(self.slots) == len(values):
+            before = earlier
+        else:
+            own = weights if self.moves is None else weights * self.moves
+            gains, kept = np.empty_like(values), np.empty(len(own), np.float32)
+            np.multiply(values[:-1], own[:-1, None], out=gains[1:])
+            kept[1:] = 1 - own[:-1]
+            gains[self.firsts], kept[self.firsts] = earlier, 0
+            before = _scan(gains, kept)
+        after = values - before
+        after *= weights[:, None]
+        after += before
+        latest = after[self.lasts]
+        if self.moves is not None:
+            latest = np.where(self.moves[self.lasts, None], latest, before[self.lasts])
+        averages[self.slots] = latest * (np.abs(latest) > TINY)
+        return before, after
+
+
+def _scan(gains: Singles, kept: Singles) -> Singles:
+    """Solve `s[t] = kept[t] * s[t - 1] + gains[t]` from zero, with one matrix product a block."""
+    rows, width = gains.shape
+    if spare := -rows % _BLOCK:
+        gains = np.concatenate([gains, np.zeros((spare, width), gains.dtype)])
+        kept = np.concatenate([kept, np.zeros(spare, kept.dtype)])
+    blocks, kept = gains.reshape(-1, _BLOCK, width), kept.reshape(-1, _BLOCK)
+    shares = np.zeros((_BLOCK, _BLOCK, len(kept)), kept.dtype)  # of each row in each later one
+    shares[0, 0] = 1
+    for row in range(1, _BLOCK):
+        np.multiply(shares[row - 1], kept[:, row], out=shares[row])
+        shares[row, row] = 1
+    shares = np.ascontiguousarray(shares.transpose(2, 0, 1))
+    if len(blocks) > 1:
+        ends, whole = (shares[:, -1:] @ blocks)[:, 0], shares[:, -1, 0] * kept[:, 0]
+        if (lasts := whole > TINY).any():  # some blocks pass on what they get
+            ends = _scan(ends, whole * lasts)
+        blocks[1:, 0] += kept[1:, :1] * ends[:-1]
+    sums: Singles = (shares @ blocks).reshape(-1, width)[:rows]
+    return sums
+
+
+def median_of_three(a: Singles, b: Singles, c: Singles) -> Singles:
+    """Cell by cell. NaN is ignored."""
+    higher = np.fmax(a, b)
+    median: Singles = np.fmax(np.fmin(a, b), np.fmin(higher, c, out=higher), out=higher)
+    return median

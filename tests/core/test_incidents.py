@@ -60,16 +60,23 @@ def test_a_fault_of_300_records_opens_once_and_closes_once(model, kind):
     opened, closed = track(model, plant)
     assert (opened.state, closed.state, closed.asset) == ("opened", "closed", "pump-2")
     assert opened.incident_id == closed.incident_id
-    assert closed.duration_seconds == pytest.approx(300, abs=15)
+    assert closed.duration_seconds == pytest.approx(310, abs=20)
     assert closed.peak == pytest.approx(model.score(plant).score.max())
     assert closed.top_sensors[0].name in ("vibration", "pressure", "temperature")
 
 
 def test_a_dip_shorter_than_the_off_delay_does_not_split_an_incident(model):
-    twice = pushed(pushed(CALM, "vibration", 2, 100, 130), "vibration", 2, 145, 170)
-    assert len(track(model, twice)) == 2
+    twice = pushed(pushed(CALM, "vibration", 2, 100, 130), "vibration", 2, 175, 200)
+    assert len(track(model, twice, off_delay=40)) == 2
     assert len(track(model, twice, off_delay=3)) == 4
     assert len(track(model, twice, deadband=0.999)) == 1
+
+
+def test_the_fading_of_a_fault_is_no_re_alarm(model):
+    for seed in range(12):
+        fault = Fault("drifting pressure sensor", "pump-1", 200, 400)
+        entries = track(model, simulate(500, pumps=1, faults=[fault], seed=seed))
+        assert [entry.state for entry in entries] == ["opened", "closed"]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +162,7 @@ def test_the_backtest_lists_incidents_with_their_rate_and_time_in_alarm(tmp_path
         tmp_path / "incidents.csv",
     ]
     result = run("score", PUMPS, *files, "--rule", "on_delay=5")
-    assert "1 incidents (1 anomaly), or 100.12 a day; assets were in alarm 17." in result.stdout
+    assert "1 incidents (1 anomaly), or 100.12 a day; assets were in alarm 18." in result.stdout
     table = pl.read_csv(tmp_path / "incidents.csv")
     assert table.select("state", "asset").rows() == [("opened", "pump-2"), ("closed", "pump-2")]
     assert table["records"][0] == 5

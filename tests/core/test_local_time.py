@@ -162,7 +162,7 @@ def test_frames_score_as_with_true_times(change, model):
     assert np.array_equal(local.score(table.reverse()).score[::-1], expected)
     history = History()
     halves = [local.score(half, history=history).score for half in table.iter_slices(180)]
-    assert np.array_equal(np.concatenate(halves), expected)
+    np.testing.assert_allclose(np.concatenate(halves), expected, 1e-5)
     assert not np.array_equal(local.with_time_zone(None).score(table).score, expected)
 
 

@@ -59,18 +59,29 @@ def test_cuda_agrees_with_the_cpu(model, rows):
 def test_bound_and_padded_runs_give_what_plain_ones_do(model, device):
     session = BoundSession(Model.load(PUMPS, device).runtime.session, device, model.graph.centre)
     values = simulate(1000).select(model.sensors).to_numpy(order="c")
-    outputs = ["reconstruction", "hotelling"]
-    results = [(rows, session.run(outputs, values[:rows])) for rows in (256, 1, 257, 4000, 200)]
-    for rows, result in results:
-        for got, plain in zip(
-            result, model.runtime.session.run(outputs, {"values": values[:rows]}), strict=True
-        ):
-            np.testing.assert_allclose(got, plain, 1e-4, 1e-5)
+    past = np.random.default_rng(0).random(values.shape, np.float32)
+    outputs = ["reconstruction", "relation", "forecast_worst"]
+    feeds = [
+        {"values": values[:rows]} | dict.fromkeys(others, past[:rows])
+        for rows, others in [
+            (256, ["fast", "slow", "roughness"]),
+            (1, []),
+            (257, ["uncertainty"]),
+            (4000, []),
+            (200, []),
+        ]
+    ]
+    for own, result in [(own, session.run(outputs, own)) for own in feeds]:
+        for got, plain in zip(result, model.runtime.session.run(outputs, own), strict=True):
+            np.testing.assert_allclose(got, plain, 1e-4, 1e-4)
 
 
 def test_a_device_takes_batches_only_from_the_size_at_which_it_wins(model, monkeypatch):
+    def seconds(run, _, batch):
+        return len(batch["values"]) if run is None else 3000
+
+    monkeypatch.setattr(cuda, "_seconds", seconds)
     session = BoundSession(model.runtime.session, "cpu", model.graph.centre)
-    monkeypatch.setattr(cuda, "_seconds", lambda run, _, batch: len(batch) if run is None else 3000)
     assert session.break_even_rows(None, []) == 3000
 
 

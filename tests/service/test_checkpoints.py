@@ -14,7 +14,7 @@ from tests.rig import PUMPS, RedisServer, Service, bodies, wait_for
 from tests.variants import variant
 
 FLEET = [f"pump-{number}" for number in range(12)]
-CALM = simulate(40, pumps=1, seed=4).drop("time", "asset").to_dicts()
+CALM = simulate(80, pumps=1, seed=4).drop("time", "asset").to_dicts()
 
 
 def saved(service, redis):

@@ -75,7 +75,7 @@ def test_when_every_record_fails_none_is_dropped_and_the_worker_is_a_problem(
     redis, name, model, monkeypatch
 ):
     broken = [True]
-    fail_when(monkeypatch, Graph, "terms", lambda *_: broken)
+    fail_when(monkeypatch, Graph, "run", lambda *_: broken)
 
     async def scene(detector, worker):
         keys = detector.store.keys

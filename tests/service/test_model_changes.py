@@ -74,16 +74,16 @@ def test_a_shadow_that_fails_is_a_problem_and_stops_nothing(redis, name, model, 
 def test_slow_scoring_holds_up_neither_the_event_loop_nor_the_lease(
     redis, name, model, monkeypatch
 ):
-    started, may_finish, terms = threading.Event(), threading.Event(), Graph.terms
+    started, may_finish, run = threading.Event(), threading.Event(), Graph.run
 
     def slow(*arguments):
         started.set()
         assert may_finish.wait(30)
-        return terms(*arguments)
+        return run(*arguments)
 
     async def scene(detector, worker):
         lease = detector.store.keys.lease(0)
-        monkeypatch.setattr(Graph, "terms", slow)
+        monkeypatch.setattr(Graph, "run", slow)
         redis.client.xadd(detector.store.keys.records(0), FAULTY)
         await until(started.is_set)  # which returns only if the loop still runs
         redis.client.pexpire(lease, 2000)

@@ -60,12 +60,12 @@ def test_a_kill_while_scoring_loses_no_record_and_no_history_and_repeats_nothing
     plant = simulate(1000, pumps=200, faults=example_faults(1000), seed=6).with_row_index("id")
     for quarter in plant.iter_slices(len(plant) // 4):
         with Service(None, "--data-dir", tmp_path, "--admin-token", ADMIN_TOKEN) as service:
-            service.client.set_threshold(1)  # so low that events show what history does to scores
+            service.client.set_threshold(1.4)  # so low that events show what history does to scores
             service.client.send(quarter)
             service.stop(signal.SIGKILL)
     with Service(None, "--data-dir", tmp_path, "--admin-token", ADMIN_TOKEN) as service:
         assert service.drained()["records_scored"] == len(plant)
-        offline, events = model.score(plant, 1), list(service.client.events())
+        offline, events = model.score(plant, 1.4), list(service.client.events())
         assert [event["id"] for event in events] == plant["id"].filter(offline.is_anomaly).to_list()
         assert [event["score"] for event in events] == pytest.approx(
             offline.score[offline.is_anomaly], 1e-5

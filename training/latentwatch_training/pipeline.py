@@ -2,26 +2,29 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 import numpy as np
-import onnx
 
-from latentwatch.batch import Batch, Floats, Ints, Mask
+from latentwatch.batch import Batch, Floats
 from latentwatch.errors import LatentwatchError
-from latentwatch.model.manifest import Blend, Calibration, Conditioning, Manifest
+from latentwatch.formats.local_time import Times
+from latentwatch.model.manifest import Calibration, Conditioning, Manifest
 from latentwatch.model.model import Model
+from latentwatch.state import History
 from latentwatch_training import export
-from latentwatch_training.calibration import blending
-from latentwatch_training.calibration.sensor_limits import stuck_limits, usual_range
+from latentwatch_training.calibration.auto_score import AutoFit, fit_auto_score
+from latentwatch_training.calibration.mixing import HIGH
+from latentwatch_training.calibration.sensor_limits import residual_scale, stuck_limits, usual_range
 from latentwatch_training.calibration.thresholds import MIN_THRESHOLD, calibrate
+from latentwatch_training.data.folds import Folds
 from latentwatch_training.data.preprocessing import for_serving, plan_conditioning, preprocess
 from latentwatch_training.data.rows import MIN_ROWS, TrainingRows, select_rows
 from latentwatch_training.data.splits import Splits, make_splits
 from latentwatch_training.data.statistics import fill_missing, whitening
-from latentwatch_training.data.trimming import Period, as_periods, find_faults, find_outliers
+from latentwatch_training.data.trimming import Period, as_periods, find_faults
 from latentwatch_training.networks.device import choose_device, repeatable
-from latentwatch_training.networks.terms import extra_terms
 from latentwatch_training.recipe import Recipe
 from latentwatch_training.search import bottleneck
 from latentwatch_training.search.bottleneck import Progress, Trial, choose
@@ -67,17 +70,35 @@ def run_training(data: object, recipe: Recipe, progress: Progress = lambda *_: N
 
     with repeatable(recipe):
         recipe, trials, pca, grid = _sweep(splits, recipe, progress)
-        chosen = choose(trials, len(splits.centre))
+        chosen, auto = choose(trials, len(splits.centre)), None
+        if recipe.blends:
+            folds = Folds.of(rows, inputs, normal, splits)
+            advance = partial(progress, f"Training size {chosen.size} on all rows")
+            auto = fit_auto_score(
+                chosen.size, rows, folds, splits.scale, plan.rate, recipe, advance
+            )
+            faulty[auto.faulty] = True
         progress("Exporting and calibrating", 0)
-        blend = blending.initial_blend(rows, inputs, normal, splits) if recipe.blends else None
-        manifest = _manifest(rows, splits, recipe, trials, chosen, for_serving(plan), blend)
-        terms = extra_terms(splits, manifest)
-        module = export.Exported(chosen.network, splits, recipe.loss, terms)
+        network, terms = (auto.network, auto.terms) if auto else (chosen.network, None)
+        module = export.Exported(network, splits, recipe.loss, terms)
         graph = export.to_graph(module.cpu())
 
+    manifest = _manifest(rows, splits, recipe, trials, chosen, plan, auto)
     model = export.to_model(graph, manifest)
     export.check(model, module, inputs[splits.held_out])
-    model, faulty, scores, kept = _calibrated(model, graph, rows, inputs, splits, faulty, trims)
+    batch, history = Batch(rows.values, {"asset": rows.assets}), History.of(rows.assets)
+    scores = model.score_batch(batch, 0, history, Times(rows.seconds)).score
+    held_out, calibration = _calibration(scores, rows, splits, auto)
+    manifest = msgspec.structs.replace(
+        manifest,
+        calibration=calibration,
+        threshold=calibration.threshold(recipe.false_alarm_rate),
+        median_score=max(float(np.median(held_out)), MIN_THRESHOLD),
+        residual_scale=residual_scale(
+            model.graph, inputs[splits.held_out[~faulty[splits.held_out]]]
+        ),
+    )
+    model = export.to_model(graph, manifest)
     progress("Exporting and calibrating", 1)
 
     trimmed = as_periods(rows, faulty)
@@ -87,49 +108,27 @@ def run_training(data: object, recipe: Recipe, progress: Progress = lambda *_: N
             "lists their periods. If they are normal, train with --no-trim."
         )
         log.warning("%s", notices[-1])
-    permuted = splits.centre + splits.scale * splits.permuted[: len(kept)]
-    by_split = {"validation": scores[kept], "labelled anomalies": scores[rows.marked]}
+    permuted = splits.centre + splits.scale * splits.permuted[: len(splits.held_out)]
+    by_split = {"validation": held_out, "labelled anomalies": scores[rows.marked]}
     if not plan.counters and not plan.drift and not plan.asset_baseline:
         by_split["permuted"] = model.score_batch(Batch(permuted, {}), 0, None).score
     by_split = {name: values for name, values in by_split.items() if len(values)}
     return TrainingRun(model, recipe, rows, notices, trimmed, trials, pca, chosen, grid, by_split)
 
 
-def _calibrated(
-    model: Model,
-    graph: onnx.ModelProto,
-    rows: TrainingRows,
-    inputs: Floats,
-    splits: Splits,
-    faulty: Mask,
-    trims: bool,
-) -> tuple[Model, Mask, Floats, Ints]:
-    """Calibrate. Returns the model, the trimmed rows, all scores and the validation rows.
-
-    Each value is measured with the serving code, so the model is rebuilt after each step.
-    """
-
-    def revised(**changes: object) -> Model:
-        return export.to_model(graph, msgspec.structs.replace(model.manifest, **changes))
-
-    held_out = np.zeros(len(inputs), bool)
-    held_out[splits.held_out] = True
-    if model.manifest.blend:
-        model = revised(blend=(blend := blending.fit_weights(model, rows, splits, splits.held_out)))
-        if trims:  # the network finds faults that Hotelling's distance misses
-            faulty = faulty | find_outliers(rows, blending.score_rows(model, rows).score, held_out)
-        factor = blending.persistence(model, rows, np.flatnonzero(held_out & ~faulty))
-        model = revised(blend=msgspec.structs.replace(blend, persistence=factor))
-    kept = rows.by_asset[(held_out & ~faulty)[rows.by_asset]]
-    scores = blending.score_rows(model, rows).score
-    calibration = calibrate(scores[kept])
-    model = revised(
-        calibration=calibration,
-        threshold=calibration.threshold(model.manifest.false_alarm_rate),
-        median_score=max(float(np.median(scores[kept])), MIN_THRESHOLD),
-        residual_scale=blending.residual_scale(model, inputs[kept]),
+def _calibration(
+    scores: Floats, rows: TrainingRows, splits: Splits, auto: AutoFit | None
+) -> tuple[Floats, Calibration]:
+    """The held-out scores and their thresholds. `scores` are the model's own, of all rows."""
+    if auto is None:
+        held_out = scores[rows.by_asset[np.isin(rows.by_asset, splits.held_out)]]
+        return held_out, calibrate(held_out)
+    # The network that serves is not one of those that gave the held-out scores, and may be worse.
+    factor = max(
+        1.0, float(np.quantile(scores[auto.judged], HIGH) / np.quantile(auto.scores, HIGH))
     )
-    return model, faulty, scores, kept
+    thresholds = tuple(factor * x for x in auto.calibration.thresholds)
+    return factor * auto.scores, msgspec.structs.replace(auto.calibration, thresholds=thresholds)
 
 
 def _sweep(
@@ -159,7 +158,7 @@ def _manifest(
     trials: list[Trial],
     chosen: Trial,
     plan: Conditioning,
-    blend: Blend | None,
+    auto: AutoFit | None,
 ) -> Manifest:
     sensors, calibration = rows.profile.columns.sensors, splits.calibration.astype(float)
     ranges = splits.centre + splits.scale * np.array([calibration.min(0), calibration.max(0)])
@@ -171,9 +170,10 @@ def _manifest(
         bottleneck=chosen.size,
         hidden=recipe.layers,
         loss=recipe.loss,
-        score_kind="auto" if blend else "reconstruction",
-        conditioning=plan,
-        blend=blend,
+        score_kind="auto" if auto else "reconstruction",
+        conditioning=plan if auto else for_serving(plan),
+        scoring=auto.scoring if auto else None,
+        resolution=auto.resolution if auto else None,
         context={name: tuple(ranges[:, sensors.index(name)].tolist()) for name in recipe.context},
         residual_scale=(),
         usual_range=usual_range(splits),

@@ -16,6 +16,7 @@ from latentwatch.model.attribution import Attribution, SensorShare
 
 SETTLING = 10  # periods after an alarm, in which a fault may still grow and spread
 PEAK_KEPT = 0.995  # of the recent peak, with each record
+LEVEL_KEPT, FADING = 0.95, 0.5  # the same of a shorter memory; and the share of it that is a fall
 CLEAR_LEAD = 0.5  # of the blame
 BURST_DELAYS = 5  # off-delays for which a backfill may pause in the middle of a fault
 MIN_FLAGGED, MIN_CALM = 3, 5  # records that the on- and off-delay take, however slow the feed
@@ -117,7 +118,10 @@ def _add_flagged(
         episode.peak, episode.top_sensors = score, top
     leader = top[0]
     jumps = score > rules.realarm_factor * episode.recent_peak
+    # A score takes a while to fall after a fault has ended, and no sensor is to blame for that.
+    episode.level = max(LEVEL_KEPT * episode.level, score)
     is_new = leader.share > CLEAR_LEAD and leader.name not in episode.leaders
+    is_new &= score > FADING * episode.level
     state: State | None = None
     if episode.entries and has_settled and (jumps or is_new):
         episode.surprising += 1

@@ -46,6 +46,7 @@ class Episode(msgspec.Struct):
     peak: float = 0.0
     top_sensors: list[SensorShare] = []  # at the peak
     recent_peak: float = 0.0
+    level: float = 0.0  # like `recent_peak`, but it falls faster
     leaders: set[str] = set()  # sensors that have held most of the blame
     calm: int = 0  # records in a row below the deadband
     surprising: int = 0  # records in a row that jump, or that a new sensor leads

@@ -126,4 +126,7 @@ def _group(
     batch: Batch, held: Held | None, rows: Ints, timeline: Timeline | None, is_complete: bool
 ) -> Group:
     values = batch.values.take(rows, axis=0)
-    return Group(rows, values, timeline, is_complete, held and held.take(rows))
+    if held is None:
+        return Group(rows, values, timeline, is_complete)
+    held = held.take(rows)
+    return Group(rows, values, timeline, False, held, held.reach * held.is_held)

@@ -64,8 +64,11 @@ class Attributor:
         self._is_context = np.array([name in manifest.context for name in sensors])
         self._gain = [drift.weight if drift and name in drift.sensors else 1 for name in sensors]
 
-    def attribute(self, rows: Ints, values: Floats, inputs: Floats, jumps: Floats) -> Attribution:
-        """`values` are the rows' readings, and `inputs` the same after preprocessing."""
+    def attribute(self, rows: Ints, values: Floats, inputs: Floats, earlier: Floats) -> Attribution:
+        """`values` are the rows' readings, and `inputs` the same after preprocessing.
+
+        `earlier` is the blame that follows from their assets' earlier rows.
+        """
         if not len(rows):
             return Attribution(self.sensors, rows, rows[:, None], values, values, values)
         broken, context = self._range.broken(values), self._is_context
@@ -78,7 +81,7 @@ class Attributor:
                 np.where(context, inputs[blames_context], np.nan)
             )
             blame = self._contributions(inputs, expected, self._residual_scale)
-        blame += jumps**2
+        blame += earlier
         blame[:, context] = 0
         blame[broken.any(axis=1)] = broken[broken.any(axis=1)]
         shares = blame / np.maximum(blame.sum(axis=1, keepdims=True), np.finfo(float).tiny)

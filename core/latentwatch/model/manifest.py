@@ -11,7 +11,7 @@ from latentwatch.columns import Columns
 from latentwatch.errors import LatentwatchError
 from latentwatch.feeds.types import Rate
 
-FORMAT = 2  # it added `time_zone` and `intervals`; a model of format 1 has their defaults
+FORMAT = 2  # it added `scoring`, `time_zone` and `intervals`; format 1 has their defaults
 MANIFEST_KEY = "latentwatch.manifest"
 CHECKSUM_KEY = "latentwatch.sha256"
 BLANK_CHECKSUM = "-" * 64
@@ -80,8 +80,66 @@ class Conditioning(msgspec.Struct, frozen=True, kw_only=True):
         return Rate()
 
 
+class Term(msgspec.Struct, frozen=True):
+    """How one term counts. Its level is 2 at `median`, and rises by 1 with each `unit`."""
+
+    median: float
+    unit: float
+    power: float
+
+
+class Mix(msgspec.Struct, frozen=True):
+    """A score: `factor` times the product of its terms' levels, each raised to its power."""
+
+    terms: dict[str, Term]
+    factor: float
+    knee: float = 1.0
+    steepness: float = 1.0  # a score's ratio to the knee is raised to this, if it is above it
+
+
+Mixes = tuple[Mix, ...]  # the highest counts
+
+
+class Dynamics(msgspec.Struct, frozen=True):
+    """How the sensors moved in training. All are by sensor, in scaled units."""
+
+    spike: tuple[float, ...]  # the furthest that a reading lay from the median of three
+    step: tuple[float, ...]  # the mean change from row to row; 0 if the sensor mostly stood still
+    jump: tuple[float, ...]  # the usual distance from the median of the three readings before
+    low: tuple[float, ...]  # readings are clipped to this range before they are averaged
+    high: tuple[float, ...]
+
+
+class Series(msgspec.Struct, frozen=True):
+    """The part of the `auto` score that needs an asset's recent past."""
+
+    dynamics: Dynamics
+    shift_limit: tuple[float, ...]  # by sensor: the largest lasting deviation that was normal
+    roughness_range: tuple[tuple[float, ...], tuple[float, ...]]  # of its logarithm, by sensor
+    usual_breadth: tuple[float, ...]  # of the trend and of the forecast
+    steady: Mixes  # for a row that follows the last few at the model's rate
+    sparse: Mixes  # for one whose earlier rows are further apart
+
+
+class Scoring(msgspec.Struct, frozen=True):
+    """The `auto` score."""
+
+    alone: Mixes  # for a row with no history
+    series: Series | None  # None: the training rows had no order
+
+
+class Resolution(msgspec.Struct, frozen=True):
+    """How to tell that readings have fewer digits than in training. The tuples are by place."""
+
+    places: tuple[int, ...]  # among the model's sensors
+    step: tuple[float, ...]  # the finest decimal step that would disturb the score
+    largest: tuple[float, ...]  # magnitude in training
+    surprise: tuple[float, ...]  # -log10 of the chance that a reading is a multiple of `step`
+    usual_surprise: float  # the most that a row of fine readings adds up to
+
+
 class Blend(msgspec.Struct, frozen=True):
-    """How the `auto` score weighs its terms. A weight of zero leaves one out."""
+    """The weights of the `auto` score of format 1. A weight of zero leaves a term out."""
 
     reconstruction: float
     hotelling: float
@@ -101,7 +159,9 @@ class Manifest(Columns, frozen=True, kw_only=True):
     loss: Literal["l2", "l1"]
     score_kind: Literal["auto", "reconstruction"]
     conditioning: Conditioning
-    blend: Blend | None  # None: the score is the reconstruction error
+    scoring: Scoring | None = None  # with neither this nor `blend`, the reconstruction error
+    blend: Blend | None = None
+    resolution: Resolution | None = None
     context: dict[str, tuple[float, float]]  # inputs that are never blamed, with their ranges
     residual_scale: tuple[float, ...]  # each sensor's usual residual, in scaled units
     usual_range: tuple[tuple[float, float], ...]  # that held 99% of each input in training

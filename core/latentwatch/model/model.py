@@ -20,13 +20,15 @@ from latentwatch.model.alignment import Aligner
 from latentwatch.model.graph import Graph
 from latentwatch.model.manifest import CHECKSUM_KEY, Manifest, is_sealed
 from latentwatch.model.preprocessing import BUCKETS, Preprocessor
+from latentwatch.model.rounding import Rounding
 from latentwatch.model.scores import Scores
 from latentwatch.model.scoring import Scorer
 from latentwatch.state import History, number_assets
 
 MAX_THRESHOLD = 1e37
 MAX_ASSETS = 100_000  # in one history
-MAX_HISTORY_BYTES = 24 * 2**20
+MAX_HISTORY_BYTES = 120 * 2**20
+SENSOR_BYTES = 60  # of state, for each asset
 
 
 class Model:
@@ -56,10 +58,11 @@ class Model:
         warm_up = partial(Graph, manifest=manifest)
         self.runtime, self.graph = runtime.start(on_cpu, content, device, warm_up)
         self.scorer = Scorer(self.graph, manifest, prefix)
-        plan = manifest.conditioning
-        self.preprocessor = Preprocessor(plan, self.sensors, prefix, manifest.context)
-        self.has_history = bool(self.preprocessor.state or self.scorer.state)
-        sensor_bytes = 12 + (8 * (BUCKETS + 5) if self.preprocessor.state else 0)
+        plan, resolution = manifest.conditioning, manifest.resolution
+        rounding = Rounding(manifest, resolution, prefix) if resolution else None
+        self.preprocessor = Preprocessor(plan, self.sensors, prefix, manifest.context, rounding)
+        self.has_history = self.preprocessor.has_history or bool(self.scorer.state)
+        sensor_bytes = SENSOR_BYTES + 8 * (BUCKETS + 5) * self.preprocessor.has_history
         asset_bytes = 200 + sensor_bytes * len(self.sensors)
         max_assets = min(MAX_ASSETS, MAX_HISTORY_BYTES // asset_bytes)
         self.aligner = Aligner(manifest, prefix, max_assets, self.has_history)

@@ -1,4 +1,4 @@
-"""The prepare stage: difference counters, centre each asset, detrend, and clip context."""
+"""The prepare stage: find rounding, difference counters, centre assets, detrend, clip context."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ import numpy as np
 from latentwatch.batch import Floats, Mask
 from latentwatch.model.imputation import impute
 from latentwatch.model.manifest import AssetBaseline, Conditioning, Drift
+from latentwatch.model.rounding import Rounding
 from latentwatch.model.timeline import Group, Timeline
 from latentwatch.runs import Runs
 from latentwatch.state import StateArray, state_key
@@ -25,6 +26,7 @@ class Preprocessor:
         sensors: Sequence[str],
         prefix: str = "",
         context: Mapping[str, tuple[float, float]] = {},
+        rounding: Rounding | None = None,
     ) -> None:
         self._is_counter = np.array([name in plan.counters for name in sensors])
         self._steps: list[_Differencing | _Centring | _Detrending] = []
@@ -35,23 +37,27 @@ class Preprocessor:
         if plan.drift:
             self._steps.append(_Detrending(plan.drift, sensors, prefix))
         self.state = [array for step in self._steps for array in step.state]
+        self.has_history = bool(self.state)
+        self._rounding = rounding
+        self.state += rounding.state if rounding else []
         ranges = [context.get(name, (-np.inf, np.inf)) for name in sensors]
         self._ranges = np.array(ranges).T if context else None
 
     def prepare(self, groups: list[Group]) -> list[Group]:
         """Replace each group's readings by the network's inputs."""
+        if self._rounding:
+            groups = list(map(self._rounding.add_reach, groups))
         if not self._steps and self._ranges is None:
             return groups
-        inputs = (self.apply(self._readings(group), group.timeline)[0] for group in groups)
-        return [
-            replace(x, values=y, is_complete=False) for x, y in zip(groups, inputs, strict=True)
-        ]
+        return list(map(self._prepare, groups))
 
-    def _readings(self, group: Group) -> Floats:
-        """A running total that is held has no step."""
-        if group.held is None:
-            return group.values
-        return np.where(group.held.is_held & self._is_counter, np.nan, group.values)
+    def _prepare(self, group: Group) -> Group:
+        values, timeline = group.values, group.timeline
+        if group.held:  # a running total that is held has no step
+            values = np.where(group.held.is_held & self._is_counter, np.nan, values)
+        inputs, warm = self.apply(values, timeline)
+        timeline = timeline and replace(timeline, is_cold=~warm)
+        return replace(group, values=inputs, timeline=timeline, is_complete=False)
 
     def apply(self, values: Floats, timeline: Timeline | None) -> tuple[Floats, Mask]:
         """The network's inputs, and which of the records had all the history that they need."""

@@ -1,9 +1,9 @@
 """The result of scoring a batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,16 +15,19 @@ if TYPE_CHECKING:
     import polars as pl
 
 
-@dataclass(frozen=True, slots=True)
-class ScoredGroup:
-    """Rows that were scored together, with the intermediate results."""
+BROKEN_SCORE = 1e38  # finite in float32, and above every threshold that is allowed
+
+Blame = Callable[[Ints], Floats]  # for some rows of a group, by sensor
+
+
+class ScoredGroup(NamedTuple):
+    """Rows that were scored together."""
 
     rows: Ints | slice  # of the batch
     inputs: Floats  # after preprocessing, with NaN for missing readings
-    terms: list[Floats]  # the graph's; then, with history, the jump
-    jumps: NDArray[np.float32] | None  # by sensor
+    error: Floats  # of the reconstruction
     score: Floats
-    recent: Floats | None  # the median of the asset's last scores
+    blame: Blame | None = None  # what the asset's history adds
 
 
 @dataclass
@@ -113,13 +116,13 @@ class Scores:
     def _attribute(self, rows: Ints) -> Attribution:
         """A row that is in no group keeps its readings as its inputs."""
         values = self.batch.values[rows]
-        inputs, jumps = values.copy(), np.zeros(values.shape)
+        inputs, blame = values.copy(), np.zeros(values.shape)
         scored = rows if self.row_of is None else self.row_of[rows]
         for group in self.groups if len(rows) else ():
             place = np.full(self.rows, -1)
             place[group.rows] = np.arange(len(group.inputs))
             within = place[scored] >= 0
             inputs[within] = group.inputs[place[scored[within]]]
-            if group.jumps is not None:
-                jumps[within] = group.jumps[place[scored[within]]]
-        return self._attributor.attribute(rows, values, inputs, jumps)
+            if group.blame:
+                blame[within] = group.blame(place[scored[within]])
+        return self._attributor.attribute(rows, values, inputs, blame)

@@ -23,6 +23,7 @@ class Timeline:
     steps: Ints  # the periods that it stands for
     stretch: Floats  # how many times as old as in training the last two rows are; at least 1
     is_aside: Mask | bool = False  # a stray, or on a line that began beside another
+    is_cold: Mask | bool = False  # its baselines are not known yet
     by_asset: tuple[Ints, Runs] | None = None  # the same rows by asset, if any has two lines
 
 
@@ -35,6 +36,8 @@ class Group:
     timeline: Timeline | None
     is_complete: bool  # known to hold no NaN
     held: Held | None = None
+    reach: Floats | None = None  # how far each true value may be, if any is held or rounded
+    rounded: dict[str, int] | None = None  # by sensor, the readings that surely are
 
 
 class LineClock:
@@ -61,5 +64,6 @@ class LineClock:
         ages = runs.advance_count(is_gap, age)
         ages[is_gap] = 0
         spans = np.where(by_arrival, np.minimum(pauses, before), (pauses + before) / 2)
-        stretch = np.where(spans > rate.longest, spans / rate.period, 1)
+        is_late = np.where(by_arrival, spans, np.maximum(pauses, before)) > rate.longest
+        stretch = np.where(is_late, np.maximum(spans / rate.period, 1), 1)
         return Timeline(history, runs, pauses, ages, steps, stretch)

@@ -38,6 +38,7 @@ class Kind(Enum):
     assets_unwatched = "Serve with more --partitions, or check that asset names do not change."
     assets_evicted = "If they are still in use, serve with more --partitions."
     feed_rate = "Send at the rate of the training data, or retrain at this rate."
+    feed_precision = "Small faults in them may pass. Send more digits, or retrain on such readings."
     watching_interrupted = "Check that the senders have sent what they held back."
     state_lost = "Incidents whose state is gone are closed, and open again if the fault lasts."
     settings_restored = "Check Redis's persistence: records and history may be lost."

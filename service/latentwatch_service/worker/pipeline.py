@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -41,6 +42,7 @@ class Result:
     incidents: list[Incident]
     comparison: dict[str, int] | None  # rows by who flagged them; None if the shadow failed
     unreadable_times: list[object]
+    rounded: Counter[str]  # readings, by sensor
 
     @property
     def arrivals(self) -> Floats:
@@ -66,14 +68,14 @@ class PartitionPipeline:
         times = model.times(batch)
         self.changed.update(batch.assets())
         stages = Pipeline(model, self.loaded.threshold, self.tracker, self.histories[model.id])
-        aligned, scores, incidents = stages.run(batch, times, delivery)
+        aligned, scores, incidents, rounded = stages.run(batch, times, delivery)
         self.changed.update(aligned.batch.take(list(aligned.origins)).assets())
         untimed = np.flatnonzero(np.isnan(times.seconds)).tolist() if any(cells) else []
         unreadable: list[object] = [cells[row] for row in untimed if cells[row]]
         rows = np.flatnonzero(~aligned.is_echo)
         scores = scores.by_record(rows if len(rows) < len(scores) else None)
         comparison = self._compare(scores, aligned, rows)
-        return Result(model, aligned, rows, scores, incidents, comparison, unreadable)
+        return Result(model, aligned, rows, scores, incidents, comparison, unreadable, rounded)
 
     async def apply_control(self, entries: Sequence[Entry], detector: Detector) -> Result | None:
         """Call it before each batch, because a control message is always the first of a batch.

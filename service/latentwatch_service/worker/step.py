@@ -139,6 +139,9 @@ class Step:
         if slow := counts.pop("slow", 0):
             text = "record(s) are much further apart than the training rows, or `silent_seconds`"
             found.append((Kind.feed_rate, slow, text))
+        if rounded := result.rounded:
+            text = f"reading(s) have fewer digits than in training: {listing(list(rounded))}"
+            found.append((Kind.feed_precision, rounded.total(), text))
         if unwatched := counts.pop("unwatched", 0):
             most = model.aligner.max_assets
             text = f"record(s) got no history or incidents: a partition holds only {most:,} assets"

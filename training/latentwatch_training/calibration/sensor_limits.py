@@ -1,14 +1,17 @@
-"""Per-sensor limits that the service uses to detect drift and stuck sensors."""
+"""Per-sensor limits for drift, stuck sensors and blame."""
 
 import numpy as np
 
+from latentwatch.batch import Floats
 from latentwatch.incidents.sensor_faults import advance_repeats
+from latentwatch.model.graph import Graph
 from latentwatch.model.manifest import SAMPLED_EVERY
 from latentwatch.runs import Runs
 from latentwatch_training.data.rows import TrainingRows
 from latentwatch_training.data.splits import Splits
 from latentwatch_training.data.statistics import subsample
 
+MIN_RESIDUAL = 0.01  # of a sensor's spread
 MIN_STUCK_SAMPLES = 6
 STUCK_MARGIN = 3  # times the longest run of equal samples in training
 MAX_REPEAT_SHARE = 0.5  # a sensor that repeats more often is a state, and is never stuck
@@ -30,3 +33,11 @@ def stuck_limits(rows: TrainingRows) -> tuple[int, ...]:
     counts[np.isnan(samples)] = 0
     limits = np.maximum(MIN_STUCK_SAMPLES, STUCK_MARGIN * (counts.max(axis=0) + 1))
     return tuple(np.where(np.mean(counts > 0, axis=0) > MAX_REPEAT_SHARE, 0, limits).tolist())
+
+
+def residual_scale(graph: Graph, inputs: Floats) -> tuple[float, ...]:
+    inputs = subsample(inputs)
+    residuals = (inputs - graph.expected(inputs)) / graph.scale
+    own = np.sqrt(np.mean(residuals**2, axis=0) + MIN_RESIDUAL**2)
+    # Shrink towards the mean, or a precise sensor would be blamed for other sensors' faults.
+    return tuple(np.sqrt(own * own.mean()).tolist())

@@ -11,6 +11,8 @@ from latentwatch_training.data.statistics import subsample, whitening, winsorise
 
 BULK, EDGE = 0.8, 0.94  # score quantiles that are assumed to be free of faults
 CLEAN_SHARE = 2e-4  # the maximum share trimmed from clean data with a power-law tail
+LIGHT_TAIL = 1.8  # a sensor's 99th percentile of deviations over its 90th; a Gaussian has 1.57
+FAR = 3.2  # times that 90th percentile, which is 5.3 standard deviations
 MIN_CUTOFF = 2.0  # times the score at the EDGE quantile
 NEIGHBOURS = 7  # rows in the rolling median that finds weak but sustained faults
 MARGIN = 4  # rows also trimmed on each side of a sustained fault
@@ -49,22 +51,48 @@ def find_faults(rows: TrainingRows, inputs: Floats, candidates: Mask) -> Mask:
     # The trimmed covariance is too small, so estimate it again from all but the outliers.
     for _ in range(2):
         faulty = find_outliers(rows, _distances(scaled, inliers), candidates, ISOLATED_LENIENCY)
+        faulty |= find_far_readings(rows, _deviations(scaled, inliers), candidates)
         inliers = subsample(scaled[candidates & ~faulty])
     return faulty
 
 
 def find_outliers(
-    rows: TrainingRows, scores: Floats, candidates: Mask, leniency: float = 1
+    rows: TrainingRows,
+    scores: Floats,
+    candidates: Mask,
+    leniency: float = 1,
+    sustained: bool = True,
 ) -> Mask:
     """The candidates whose score, or its rolling median, is far beyond the expected tail."""
     faulty = scores > _cutoff(scores[candidates]) * leniency
-    if rows.in_order and len(scores) > 10 * NEIGHBOURS:
+    if sustained and rows.in_order and len(scores) > 10 * NEIGHBOURS:
         order = rows.by_asset
-        padded = np.pad(scores[order], NEIGHBOURS // 2, "reflect")
-        rolling_median = np.median(sliding_window_view(padded, NEIGHBOURS), axis=1)
-        sustained = rolling_median > _cutoff(rolling_median[candidates[order]])
-        faulty[order] |= np.convolve(sustained, np.ones(2 * MARGIN + 1), "same") > 0
+        medians = rolling_median(scores[order])
+        lasts = medians > _cutoff(medians[candidates[order]])
+        faulty[order] |= np.convolve(lasts, np.ones(2 * MARGIN + 1), "same") > 0
     return faulty & candidates & ~_routine(rows, faulty)
+
+
+def rolling_median(scores: Floats) -> Floats:
+    padded = np.pad(scores, NEIGHBOURS // 2, "reflect")
+    medians: Floats = np.median(sliding_window_view(padded, NEIGHBOURS), axis=1)
+    return medians
+
+
+def find_far_readings(rows: TrainingRows, deviations: Floats, candidates: Mask) -> Mask:
+    """The candidates in which one sensor is far off, unless it or most are spiky by nature.
+
+    Among many sensors, one such reading adds too little to a row's distance to stand out.
+    """
+    sizes = np.abs(deviations)
+    sizes /= np.maximum(np.quantile(subsample(sizes[candidates]), 0.9, axis=0), 1e-12)
+    # A far reading moves the other sensors' deviations too, and must not count in their tails.
+    worst = sizes.max(axis=1, keepdims=True)
+    sizes[(worst > FAR) & (sizes < worst)] = 0
+    tails = np.quantile(subsample(sizes[candidates]), 0.99, axis=0)
+    is_light = np.maximum(tails, np.median(tails)) < LIGHT_TAIL
+    far: Mask = np.any(sizes[:, is_light] > FAR, axis=1)
+    return far & candidates & ~_routine(rows, far)
 
 
 def _routine(rows: TrainingRows, outliers: Mask) -> Mask:
@@ -101,6 +129,14 @@ def as_periods(rows: TrainingRows, faulty: Mask) -> list[Period]:
 def _distances(values: Floats, reference: Floats) -> Floats:
     distances: Floats = np.square((values - reference.mean(axis=0)) @ whitening(reference)).sum(1)
     return distances
+
+
+def _deviations(values: Floats, reference: Floats) -> Floats:
+    """Each reading's distance from what the other sensors predict, in units of the usual one."""
+    matrix = whitening(reference)
+    precision = matrix @ matrix.T
+    scaled: Floats = (values - reference.mean(axis=0)) @ (precision / np.sqrt(precision.diagonal()))
+    return scaled
 
 
 def _cutoff(scores: Floats) -> float:

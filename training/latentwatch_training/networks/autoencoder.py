@@ -39,6 +39,12 @@ def autoencoder(sensors: int, bottleneck: int, recipe: Recipe) -> nn.Sequential:
     return nn.Sequential(*encoder, *middle, *decoder, *output)
 
 
+def principal_components(rows: Tensor) -> Tensor:
+    """(sensors, components), the largest first."""
+    components: Tensor = torch.linalg.eigh(rows.T.cov()).eigenvectors.flip(1)
+    return components
+
+
 def projection(mean: Tensor, components: Tensor) -> nn.Sequential:
     """PCA as a network. The components are (sensors, bottleneck)."""
     encode, decode = nn.Linear(*components.shape), nn.Linear(*components.T.shape)

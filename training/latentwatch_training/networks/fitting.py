@@ -1,7 +1,8 @@
-"""Train networks of several bottleneck sizes at once, as one stack of weights."""
+"""Train several networks at once, as one stack of weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -30,27 +31,54 @@ class Curves:
     validation: list[float]
 
 
+class Lesson(Protocol):
+    """What a stack learns from. A batch holds rows for all its networks, or rows for each."""
+
+    clamp: Clamp
+    checked: Tensor
+
+    def batches(self, count: int) -> Iterator[Tensor]: ...
+
+    def kept(self, improved: Tensor) -> Tensor:
+        """Which networks keep their weights, given those whose check has improved."""
+
+
+class BySplit:
+    """The papers' lesson: learn the calibration rows, and be checked on the validation rows."""
+
+    def __init__(self, splits: Splits, device: str) -> None:
+        self._rows = torch.from_numpy(splits.calibration).to(device)
+        checked = splits.validation[: check_rows(len(splits.centre))]
+        self.clamp, self.checked = Clamp(self._rows), torch.from_numpy(checked).to(device)
+
+    def batches(self, count: int) -> Iterator[Tensor]:
+        for picks in torch.randint(len(self._rows), (count, BATCH_ROWS)).to(self._rows.device):
+            yield self._rows[picks]
+
+    def kept(self, improved: Tensor) -> Tensor:
+        return improved
+
+
+def check_rows(sensors: int) -> int:
+    return min(CHECK_ROWS, max(100, CHECK_VALUES // sensors))
+
+
 def fit(
-    sizes: Sequence[int], splits: Splits, recipe: Recipe, advance: Callable[[float], None]
+    sizes: Sequence[int], lesson: Lesson, recipe: Recipe, advance: Callable[[float], None]
 ) -> list[tuple[nn.Module, Curves]]:
     """Train one network per size, and keep its best weights. `advance` gets the progress."""
-    device = torch.device(recipe.device)
-    calibration = torch.from_numpy(splits.calibration).to(device)
-    sensors = calibration.shape[1]
-    checked = splits.validation[: min(CHECK_ROWS, max(100, CHECK_VALUES // sensors))]
-    validation = torch.from_numpy(checked).to(device)
-    clamp = Clamp(calibration)
-    networks = [_seeded(sensors, size, recipe).to(device) for size in sizes]
+    device, clamp = torch.device(recipe.device), lesson.clamp
+    networks = [_seeded(len(clamp.low), size, recipe).to(device) for size in sizes]
     widest = networks[int(np.argmax(sizes))]
     weights = _stack(networks, widest)
 
-    def losses(rows: Tensor) -> Tensor:  # (sizes,)
-        def reconstruct(own: Weights) -> Tensor:
-            result: Tensor = functional_call(widest, own, (inputs,))
-            return result
+    def reconstruct(own: Weights, inputs: Tensor) -> Tensor:
+        result: Tensor = functional_call(widest, own, (inputs,))
+        return result
 
-        inputs = clamp(rows)
-        return error(vmap(reconstruct, randomness="same")(weights) - rows, recipe.loss).mean(-1)
+    def losses(rows: Tensor) -> Tensor:  # (sizes,)
+        stack = vmap(reconstruct, (0, 0 if rows.ndim == 3 else None), randomness="same")
+        return error(stack(weights, clamp(rows)) - rows, recipe.loss).mean(-1)
 
     optimiser = torch.optim.Adam(weights.values(), betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -63,8 +91,8 @@ def fit(
     for interval in np.array_split(np.arange(recipe.steps), min(CHECKS, recipe.steps)):
         widest.train()
         total = torch.zeros(len(sizes), device=device)
-        for rows in torch.randint(len(calibration), (len(interval), BATCH_ROWS)).to(device):
-            loss = losses(calibration[rows])
+        for batch in lesson.batches(len(interval)):
+            loss = losses(batch)
             optimiser.zero_grad()
             # The square root stops the gradient from vanishing as the error shrinks.
             (loss + 1e-12).sqrt().sum().backward()  # type: ignore[no-untyped-call]
@@ -73,8 +101,8 @@ def fit(
             total += loss.detach()
         widest.eval()
         with torch.no_grad():
-            loss = losses(validation)
-            improved = loss < best_loss
+            loss = losses(lesson.checked)
+            improved = lesson.kept(loss < best_loss)
             best_loss[improved] = loss[improved]
             for name, stacked in weights.items():
                 best[name][improved] = stacked[improved]

@@ -1,41 +1,106 @@
-"""The terms that the `auto` score adds to the reconstruction error, inside the graph."""
+"""The `auto` score's terms that lie inside the graph.
 
-import numpy as np
+A *deviation* is how far one input is from what the others predict for it, in units of its usual
+distance. They come in sets, whose inputs are:
+
+- `relation`: the network's residuals;
+- `linear`: the readings;
+- `forecast`: the readings, with their fast averages as further predictors;
+- `trend`: the fast and slow averages, and the roughness;
+- `jump`: each reading on its own, less the median of the three before it.
+"""
+
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from latentwatch.batch import Floats
-from latentwatch.model.manifest import Manifest
-from latentwatch_training.data.splits import Splits
+from latentwatch.batch import Singles
+from latentwatch.model.recent_past import STILL
 
 PROTOTYPES, CLUSTERINGS = 128, 3
 ROWS_PER_PROTOTYPE = 3
 CLUSTER_ROWS, CLUSTER_ROUNDS = 10_000, 15
+BREADTH_SCALE = 2.0  # deviations beyond this add ever less to the breadth
+
+Terms = dict[str, Tensor]
 
 
-def extra_terms(splits: Splits, manifest: Manifest) -> dict[str, nn.Module]:
-    """The extra terms, by name. For a time series, the jump term replaces `nearest`."""
-    if manifest.blend is None:
-        return {}
-    calibration = torch.from_numpy(splits.calibration)
-    whitening = np.frombuffer(manifest.whitening, "<f4").reshape(len(manifest.sensors), -1)
-    terms: dict[str, nn.Module] = {"hotelling": Hotelling(calibration, whitening.astype(float))}
-    return terms if manifest.blend.jump else terms | {"nearest": Nearest(calibration)}
+def linear(weight: Singles, bias: ArrayLike) -> nn.Linear:
+    """`weight` is (inputs, outputs)."""
+    layer = nn.Linear(*weight.shape)
+    biases = torch.zeros(weight.shape[1]) + torch.tensor(bias)
+    layer.load_state_dict({"weight": torch.from_numpy(weight).T, "bias": biases})
+    return layer
 
 
-class Hotelling(nn.Module):
-    """Hotelling's T-squared: the squared Mahalanobis distance from the mean."""
+def summary(deviations: Terms, limits: Terms) -> Terms:
+    """Each set's *total* of squares, *worst* against its limit, or *breadth*: how many are off."""
+    squares = {name: own * own for name, own in deviations.items()}
 
-    def __init__(self, calibration: Tensor, whitening: Floats) -> None:
+    def worst(name: str) -> Tensor:
+        return (squares[name] * limits[name] ** -2).amax(-1)
+
+    def breadth(name: str) -> Tensor:
+        return (1 + squares[name] * BREADTH_SCALE**-2).log().sum(-1)
+
+    terms = {"relation_total": squares["relation"].sum(-1)}
+    terms |= {"relation_worst": worst("relation"), "linear_worst": worst("linear")}
+    if "trend" not in squares:
+        return terms
+    return terms | {
+        "trend_worst": torch.maximum(worst("trend"), terms["relation_worst"]),
+        "trend_breadth": breadth("trend") + breadth("relation"),
+        "forecast_worst": worst("forecast"),
+        "forecast_breadth": breadth("forecast"),
+        "jump_total": squares["jump"].sum(-1),
+    }
+
+
+def trend_inputs(fast: Tensor, slow: Tensor, roughness: Tensor) -> Tensor:
+    return torch.cat([fast, slow, (1 + roughness * (1 / STILL)).log()], -1)
+
+
+class Deviations(nn.Module):
+    """One set. Each argument is a list with a layer for each of the inputs that it takes."""
+
+    def __init__(self, maps: list[nn.Linear], widening: list[nn.Linear], limits: Singles) -> None:
         super().__init__()
-        weight = torch.from_numpy(whitening).T
-        self.whiten = nn.Linear(*weight.shape)
-        bias = -weight @ calibration.double().mean(0)
-        self.whiten.load_state_dict({"weight": weight, "bias": bias})
+        self.maps, self.widening = nn.ModuleList(maps), nn.ModuleList(widening)
+        self.limits = nn.Buffer(torch.from_numpy(limits))
 
-    def forward(self, scaled: Tensor) -> Tensor:
-        whitened: Tensor = self.whiten(scaled)
-        return (whitened * whitened).sum(-1)
+    def forward(self, inputs: list[Tensor], uncertainties: list[Tensor]) -> Tensor:
+        """An uncertain reading widens the usual distance of the deviations that it moves."""
+        return _apply(self.maps, inputs) * _apply(self.widening, uncertainties).rsqrt()
+
+
+def _apply(layers: nn.ModuleList, inputs: list[Tensor]) -> Tensor:
+    """The inputs are not joined, since one that is left out has only one row."""
+    first, *others = (layer(x) for layer, x in zip(layers, inputs, strict=True))
+    total: Tensor = sum(others, first)
+    return total
+
+
+class AutoTerms(nn.Module):
+    """With `nearest` for rows that have no order, and else with the forecast and the trend."""
+
+    def __init__(self, sets: dict[str, Deviations], nearest: "Nearest | None" = None) -> None:
+        super().__init__()
+        self.sets, self.nearest = nn.ModuleDict(sets), nearest
+        past = ["past_uncertainty", "fast", "slow", "roughness", "median"]
+        self.inputs = ["uncertainty", *([] if nearest else past)]
+
+    def forward(self, scaled: Tensor, residual: Tensor, now: Tensor, *others: Tensor) -> Terms:
+        given = {"relation": ([residual], [now]), "linear": ([scaled], [now])}
+        if others:
+            before, fast, slow, roughness, median = others
+            given["jump"] = [scaled - median], [now + before]
+            given["forecast"] = [scaled, fast], [now, before]
+            given["trend"] = [trend_inputs(fast, slow, roughness)], [before]
+        deviations = {name: own(*given[name]) for name, own in self.sets.items()}
+        terms = summary(deviations, {x: own.get_buffer("limits") for x, own in self.sets.items()})
+        if self.nearest:
+            return terms | {"nearest": self.nearest(scaled, now)}
+        return terms | {"relation": deviations["relation"]}
 
 
 class Nearest(nn.Module):
@@ -44,24 +109,22 @@ class Nearest(nn.Module):
     One clustering depends much on luck, so this is the mean over several.
     """
 
-    def __init__(self, calibration: Tensor) -> None:
+    def __init__(self, rows: Tensor) -> None:
         super().__init__()
-        self.prototypes = nn.Buffer(
-            torch.stack([_cluster(calibration) for _ in range(CLUSTERINGS)])
-        )
+        self.prototypes = nn.Buffer(torch.stack([_cluster(rows) for _ in range(CLUSTERINGS)]))
 
-    def forward(self, scaled: Tensor) -> Tensor:
+    def forward(self, scaled: Tensor, uncertainty: Tensor) -> Tensor:
         distances = []
         for prototypes in self.prototypes:
             # The expanded square is fast but imprecise, so it only selects the prototype.
             ranking = torch.addmm(prototypes.square().sum(1), scaled, -2 * prototypes.T)
             offset = scaled - prototypes.index_select(0, ranking.argmin(1))
-            distances.append((offset * offset).sum(-1))
+            distances.append((offset * offset - uncertainty).relu().sum(-1))
         return torch.stack(distances).sum(0) / CLUSTERINGS
 
 
-def _cluster(calibration: Tensor) -> Tensor:
-    rows = calibration[torch.randperm(len(calibration))[:CLUSTER_ROWS]]
+def _cluster(rows: Tensor) -> Tensor:
+    rows = rows[torch.randperm(len(rows))[:CLUSTER_ROWS]]
     prototypes = _kmeans_plus_plus(rows, min(PROTOTYPES, len(rows) // ROWS_PER_PROTOTYPE))
     for _ in range(CLUSTER_ROUNDS):
         assignments = torch.cdist(rows, prototypes).argmin(1)[:, None].expand_as(rows)

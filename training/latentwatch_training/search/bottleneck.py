@@ -12,8 +12,8 @@ from latentwatch.batch import Floats
 from latentwatch.errors import LatentwatchError
 from latentwatch.model.manifest import SweepPoint
 from latentwatch_training.data.splits import Scaled, Splits
-from latentwatch_training.networks.autoencoder import error, projection
-from latentwatch_training.networks.fitting import Curves, fit
+from latentwatch_training.networks.autoencoder import error, principal_components, projection
+from latentwatch_training.networks.fitting import BySplit, Curves, fit
 from latentwatch_training.recipe import Recipe
 from latentwatch_training.search import roc
 
@@ -54,7 +54,7 @@ def sweep_autoencoder(splits: Splits, recipe: Recipe, progress: Progress) -> lis
         trials = []
         for stack in stacks:
             stage = f"Training size{'s' * (len(stack) > 1)} {', '.join(map(str, stack))}"
-            fits = fit(stack, splits, recipe, partial(progress, stage))
+            fits = fit(stack, BySplit(splits, recipe.device), recipe, partial(progress, stage))
             for size, (network, curves) in zip(stack, fits, strict=True):
                 trials.append(_evaluate(size, network, curves, splits, recipe))
         return trials
@@ -71,7 +71,7 @@ def sweep_pca(splits: Splits, recipe: Recipe, sizes: Sequence[int] = ()) -> list
         raise LatentwatchError(
             f"PCA with {sensors} components copies {sensors} sensors; use a smaller bottleneck"
         )
-    components = torch.linalg.eigh(calibration.T.cov()).eigenvectors.flip(1)
+    components = principal_components(calibration)
 
     def try_size(size: int) -> Trial:
         network = projection(calibration.mean(0), components[:, :size])
