@@ -89,14 +89,13 @@ def run_training(data: object, recipe: Recipe, progress: Progress = lambda *_: N
     batch, history = Batch(rows.values, {"asset": rows.assets}), History.of(rows.assets)
     scores = model.score_batch(batch, 0, history, Times(rows.seconds)).score
     held_out, calibration = _calibration(scores, rows, splits, auto)
+    kept = splits.held_out[~faulty[splits.held_out]]
     manifest = msgspec.structs.replace(
         manifest,
         calibration=calibration,
         threshold=calibration.threshold(recipe.false_alarm_rate),
         median_score=max(float(np.median(held_out)), MIN_THRESHOLD),
-        residual_scale=residual_scale(
-            model.graph, inputs[splits.held_out[~faulty[splits.held_out]]]
-        ),
+        residual_scale=residual_scale(model.graph, inputs[kept]),
     )
     model = export.to_model(graph, manifest)
     progress("Exporting and calibrating", 1)
@@ -125,7 +124,7 @@ def _calibration(
         return held_out, calibrate(held_out)
     # The network that serves is not one of those that gave the held-out scores, and may be worse.
     factor = max(
-        1.0, float(np.quantile(scores[auto.judged], HIGH) / np.quantile(auto.scores, HIGH))
+        1.0, float(np.nanquantile(scores[auto.judged], HIGH) / np.quantile(auto.scores, HIGH))
     )
     thresholds = tuple(factor * x for x in auto.calibration.thresholds)
     return factor * auto.scores, msgspec.structs.replace(auto.calibration, thresholds=thresholds)

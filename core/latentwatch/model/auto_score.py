@@ -1,15 +1,14 @@
 """The `auto` score: a weighted geometric mean of terms, from the graph and from the recent past."""
 
-import math
 from functools import partial
 
 import numpy as np
-from msgspec.structs import astuple
 
 from latentwatch.batch import Floats, Ints, Singles
 from latentwatch.model.graph import Columns, Graph
 from latentwatch.model.lasting import Lasting, worst_shift
-from latentwatch.model.manifest import Manifest, Mixes, Scoring
+from latentwatch.model.manifest import Manifest, Scoring
+from latentwatch.model.mixer import Mixer
 from latentwatch.model.recent_past import Past, RecentPast, log_roughness
 from latentwatch.model.reconstruction_score import ERROR, for_gaps
 from latentwatch.model.scores import BROKEN_SCORE, Blame, ScoredGroup
@@ -25,10 +24,11 @@ WEAK_BLAME = 50.0  # the most that a lasting or rough deviation adds to a sensor
 
 class AutoScore:
     def __init__(self, graph: Graph, manifest: Manifest, scoring: Scoring, prefix: str) -> None:
-        self._graph, self._alone, self._series = graph, scoring.alone, scoring.series
-        self._alone_terms = [ERROR, *{name for x in scoring.alone for name in x.terms}]
+        self._graph, self._alone, self._series = graph, Mixer(scoring.alone), scoring.series
+        self._alone_terms = [ERROR, *set(self._alone.names)]
         self.state: list[StateArray] = []
         if series := self._series:
+            self._steady, self._sparse = Mixer(series.steady), Mixer(series.sparse)
             self._past = RecentPast(series.dynamics, prefix)
             self._lasting = Lasting(len(manifest.sensors), series.usual_breadth, prefix)
             self._shift_limit = np.array(series.shift_limit, np.float32)
@@ -48,7 +48,7 @@ class AutoScore:
             error, score, blame = self._in_series(whole, others, group.timeline)
         else:
             terms = graph.run(self._alone_terms, whole, others)
-            error, score, blame = terms[ERROR], mix(self._alone, terms), None
+            error, score, blame = terms[ERROR], self._alone(terms), None
         errors = error * for_gaps(gaps) if others and gaps is not None else error.astype(float)
         errors, score = np.fmin(errors, BROKEN_SCORE), np.fmin(score, BROKEN_SCORE)
         return ScoredGroup(group.rows, inputs, errors, score, blame)
@@ -56,18 +56,18 @@ class AutoScore:
     def _in_series(
         self, inputs: Floats, others: Columns, timeline: Timeline
     ) -> tuple[Singles, Floats, Blame]:
-        assert self._series
         graph, scaled = self._graph, np.empty(inputs.shape, np.float32)
-        np.multiply(inputs - graph.centre, self._gain, out=scaled, casting="same_kind")
-        scaled.clip(-MAX_SCALED, MAX_SCALED, out=scaled)
+        centred = inputs - graph.centre
+        centred *= self._gain
+        centred.clip(-MAX_SCALED, MAX_SCALED, out=scaled, casting="same_kind")
         past = self._past.advance(scaled, others.get("uncertainty"), timeline)
         others = others | past.inputs
         terms = graph.run([*graph.term_names, "relation"], inputs, others)
         shifts, breadths = self._lasting.advance(terms, past.is_steady, timeline)
         terms |= breadths | {"shift": worst_shift(shifts, self._shift_limit)}
-        score = mix(self._series.steady, terms)
+        score = self._steady(terms)
         if not past.is_steady.all():
-            alone, sparse = (mix(x, terms) for x in (self._alone, self._series.sparse))
+            alone, sparse = self._alone(terms), self._sparse(terms)
             score = np.select([past.is_steady, timeline.ages < MIN_HISTORY], [score, alone], sparse)
         return terms[ERROR], score, partial(self._blame, scaled, shifts, past, others)
 
@@ -91,15 +91,3 @@ def _shares(sizes: Floats, against_limit: Floats) -> Floats:
     largest = np.maximum(sizes.max(axis=1, keepdims=True), TINY)
     shares: Floats = (sizes / largest) ** 2 * (against_limit - 1).clip(0, 1)[:, None]
     return shares
-
-
-def mix(mixes: Mixes, terms: Columns) -> Floats:
-    scores = []
-    for own in mixes:
-        values = np.array([terms[name] for name in own.terms], float)
-        median, unit, power = np.array(list(map(astuple, own.terms.values()))).T
-        levels = np.maximum(2 + (values - median[:, None]) / unit[:, None], 1)
-        logs = power @ np.log(levels) + math.log(own.factor / own.knee)
-        scores.append(own.knee * np.exp(logs + (own.steepness - 1) * np.maximum(logs, 0)))
-    highest: Floats = np.max(scores, axis=0)
-    return highest

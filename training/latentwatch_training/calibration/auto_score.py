@@ -8,8 +8,8 @@ from torch import nn
 
 from latentwatch.batch import Floats, Ints, Mask, Singles
 from latentwatch.feeds.types import Rate
-from latentwatch.model.auto_score import mix
 from latentwatch.model.manifest import Calibration, Resolution, Scoring
+from latentwatch.model.mixer import Mixer
 from latentwatch_training.calibration.cross_fitting import cross_fit
 from latentwatch_training.calibration.mixing import fit_scoring
 from latentwatch_training.calibration.resolution import fit_resolution
@@ -51,11 +51,8 @@ def fit_auto_score(
     found, faulty = cross_fit(networks, folds, watched, own_rate), folds.rows[:0]
     # The network finds faults that linear distances miss. In a series, such rows are as often a new
     # period, which the threshold must allow for, so only lone outliers are left out of it, below.
-    if (
-        recipe.trim
-        and not rows.in_order
-        and (far := _outliers(rows, folds.rows, found.worst)).any()
-    ):
+    trims_rows = recipe.trim and not rows.in_order
+    if trims_rows and (far := _outliers(rows, folds.rows, found.worst)).any():
         faulty, folds = folds.rows[far], folds.without(far)
         found = cross_fit(networks, folds, watched, own_rate)
 
@@ -70,7 +67,7 @@ def fit_auto_score(
     scoring, scores = fit_scoring(terms, found.series, periods)
     calibration = calibrate_by_period(scores, periods)
     if series := scoring.series:
-        averaged = calibrate_by_period(mix(series.steady[:1], terms), periods)
+        averaged = calibrate_by_period(Mixer(series.steady[:1])(terms), periods)
         calibration = against_streaks(calibration, averaged)
     resolution = fit_resolution(rows.values[folds.rows], scale, found.sensitivity)
     parts = scoring, resolution, faulty, judged.rows, scores, calibration

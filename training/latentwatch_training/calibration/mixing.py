@@ -6,9 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from latentwatch.batch import Floats, Mask
-from latentwatch.model.auto_score import mix
 from latentwatch.model.graph import Columns
 from latentwatch.model.manifest import Mix, Mixes, Scoring, Series, Term
+from latentwatch.model.mixer import Mixer
 from latentwatch_training.calibration.thresholds import STREAK_MARGIN, calibrate_by_period
 
 Weights = dict[str, int]
@@ -37,7 +37,7 @@ def fit_scoring(
     """The score, and its held-out values. Their median is about 1."""
 
     def landmarks(mixes: Mixes) -> Floats:
-        scores = mix(mixes, terms)
+        scores = Mixer(mixes)(terms)
         calibration = calibrate_by_period(scores, periods)
         return np.log([np.median(scores), calibration.threshold(MATCHED_RATE)])
 
@@ -56,10 +56,10 @@ def fit_scoring(
     wanted = landmarks(main) + np.log([1, STREAK_MARGIN if series else 1])  # jumps have no streaks
     main += tuple(matched(x, wanted, is_second=True) for x in others)
     if series is None:
-        return Scoring(main, None), mix(main, terms)
+        return Scoring(main, None), Mixer(main)(terms)
     wanted = landmarks(main[:1])
     alone, sparse = (tuple(matched(x, wanted) for x in own) for own in (ALONE, SPARSE))
-    return Scoring(alone, replace(series, steady=main, sparse=sparse)), mix(main, terms)
+    return Scoring(alone, replace(series, steady=main, sparse=sparse)), Mixer(main)(terms)
 
 
 def _mix_of(terms: Columns, weights: Weights, power: float, factor: float = 1.0) -> Mix:
