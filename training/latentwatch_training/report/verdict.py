@@ -47,7 +47,7 @@ def give_verdict(run: TrainingRun) -> Verdict:
     samples = manifest.calibration.independent_samples
     if samples * manifest.false_alarm_rate < 1:
         cautions.append(
-            f"The {manifest.validation_rows:,} validation rows are worth about {samples:,.0f} "
+            f"The {len(run.scores['validation']):,} held-out rows are worth about {samples:,.0f} "
             f"independent ones, too few to show a false-alarm rate of "
             f"{manifest.false_alarm_rate:g}. The threshold is set higher to allow for that; "
             "more history would make it more precise."
