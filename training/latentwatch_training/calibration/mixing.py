@@ -14,7 +14,7 @@ from latentwatch_training.calibration.thresholds import STREAK_MARGIN, calibrate
 Weights = dict[str, int]
 
 # The terms of each mix, with their weights. The score is the highest of a row's mixes.
-TABLE = [{"relation_total": 1, "nearest": 1}, {"relation_worst": 1, "linear_worst": 1}]
+TABLE = [{"relation_total": 1, "nearest": 2}, {"relation_worst": 1, "linear_worst": 1}]
 ALONE = [{"relation_total": 1, "relation_worst": 1, "linear_worst": 1}]
 SPARSE = [{"relation_worst": 1, "linear_worst": 1, "shift": 1}]
 STEADY = [
