@@ -7,8 +7,10 @@ import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from polars.testing import assert_frame_equal
 
 from latentwatch import History
+from latentwatch.model import scoring
 from latentwatch.simulator import simulate
 from latentwatch_training import train
 from tests.rig import Service
@@ -55,6 +57,12 @@ def test_batching_interleaving_and_interruption_change_no_score(everything, seed
         scores.append(everything.score(plant[rows], history=history).score)
         saved = history.to_bytes(history.assets)
     np.testing.assert_allclose(np.concatenate(scores), expected[plant["index"]], 1e-4)
+
+
+def test_a_large_table_scores_in_parts_as_it_does_whole(everything, monkeypatch):
+    whole = everything.score(messy(2), 0).to_polars()
+    monkeypatch.setattr(scoring, "PART_VALUES", 100)
+    assert_frame_equal(everything.score(messy(2), 0).to_polars(), whole, rel_tol=1e-4)
 
 
 def test_the_stream_gives_the_offline_scores_across_a_kill_and_new_partitions(

@@ -16,6 +16,8 @@ from latentwatch.model.scores import BROKEN_SCORE, ScoredGroup, Scores
 from latentwatch.model.timeline import Group
 from latentwatch.state import StateArray
 
+PART_VALUES = 2**20  # larger temporary arrays cost more in page faults than in arithmetic
+
 
 class Method(Protocol):
     state: list[StateArray]
@@ -35,7 +37,8 @@ class Scorer:
 
     def score(self, batch: Batch, groups: Sequence[Group], threshold: float) -> Scores:
         """Rows in no group get NaN if they are rejected, and otherwise `BROKEN_SCORE`."""
-        scored = list(map(self._method.score, groups))
+        most = max(1, PART_VALUES // batch.values.shape[1])
+        scored = [self._method.score(part) for group in groups for part in group.parts(most)]
         if scored and isinstance(scored[0].rows, slice):
             score, error = scored[0].score, scored[0].error
         else:

@@ -1,5 +1,6 @@
 """Where each row stands among its line's earlier rows, for the stages that use the recent past."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,14 @@ class Timeline:
     is_cold: Mask | bool = False  # its baselines are not known yet
     by_asset: tuple[Ints, Runs] | None = None  # the same rows by asset, if any has two lines
 
+    def part(self, rows: slice) -> "Timeline":
+        """For scoring, which must take the parts in order."""
+        runs = self.runs
+        own = Runs(runs.slots[runs.run[rows]], None if runs.moves is None else runs.moves[rows])
+        columns = self.pauses[rows], self.ages[rows], self.steps[rows], self.stretch[rows]
+        is_cold = np.broadcast_to(self.is_cold, len(self.ages))[rows]
+        return Timeline(self.history, own, *columns, is_cold=is_cold)
+
 
 @dataclass(frozen=True, slots=True)
 class Group:
@@ -38,6 +47,22 @@ class Group:
     held: Held | None = None
     reach: Floats | None = None  # how far each true value may be, if any is held or rounded
     rounded: dict[str, int] | None = None  # by sensor, the readings that surely are
+
+    def parts(self, most: int) -> Iterator["Group"]:
+        """Of at most so many rows each, if it has history. They score as the whole does."""
+        if self.timeline is None or isinstance(self.rows, slice) or len(self.rows) <= most:
+            yield self
+            return
+        for start in range(0, len(self.rows), most):
+            own = slice(start, start + most)
+            yield Group(
+                self.rows[own],
+                self.values[own],
+                self.timeline.part(own),
+                self.is_complete,
+                self.held and Held(self.held.is_held[own], self.held.reach[own]),
+                None if self.reach is None else self.reach[own],
+            )
 
 
 class LineClock:
