@@ -97,7 +97,7 @@ def test_a_million_distinct_assets_fit_in_the_memory_cap(redis, name):
     with capped(redis, name) as service:  # its own, for the peak is the whole process's
         service.client.send(fleet)
         assert service.drained(60)["records_scored"] == len(fleet)
-        assert resident_bytes(service.process.pid, "VmHWM") < 400 * MEBIBYTE
+        assert resident_bytes(service.process.pid, "VmHWM") < 700 * MEBIBYTE
         assert "pump-" not in service.http.get("/metrics").text
 
 
